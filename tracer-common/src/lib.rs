@@ -1,1 +1,5 @@
+//! Wire records shared by the kernel, the job and the collector.
+#![no_std]
 
+pub mod probe;
+pub mod sidecar;

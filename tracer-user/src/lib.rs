@@ -1,1 +1,3 @@
+//! Finding, probing and injecting a job.
 
+pub mod sidecar;

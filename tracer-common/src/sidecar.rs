@@ -1,0 +1,1 @@
+//! What the sidecar and the collector agree on.

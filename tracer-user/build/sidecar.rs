@@ -1,0 +1,3 @@
+//! Builds the sidecar library that the binary embeds.
+
+pub fn build() {}
