@@ -1,1 +1,27 @@
+//! The library that runs inside the traced job and sends CUPTI's records to the collector.
+//!
+//! It is never unloaded, and serves one capture at a time.
 
+mod channel;
+mod cupti;
+mod process;
+mod session;
+mod writer;
+
+use std::ffi::c_int;
+
+use crate::process::contain;
+
+/// Runs a whole capture on the thread that the injector made. Takes over the descriptor.
+#[unsafe(no_mangle)]
+pub extern "C" fn systrace_injected(channel: c_int) {
+    contain(|| session::injected(channel));
+}
+
+/// Called by the CUDA driver while it initialises, because `CUDA_INJECTION64_PATH` names us.
+#[unsafe(no_mangle)]
+pub extern "C" fn InitializeInjection() -> c_int {
+    contain(session::launched);
+    // Always success: the job goes on, traced or not.
+    1
+}

@@ -1,3 +1,4 @@
 //! Finding, probing and injecting a job.
 
+mod inject;
 pub mod sidecar;

@@ -1,1 +1,0 @@
-//! What the sidecar and the collector agree on.

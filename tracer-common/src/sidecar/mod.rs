@@ -1,0 +1,150 @@
+//! What the sidecar and the collector agree on.
+//!
+//! They share one sealed memfd, the channel: a page for the injector, a [`Header`], and a ring of
+//! records. Each side holds a lock on one byte of it, which tells the other that it is alive,
+//! whatever namespaces lie between them.
+
+pub mod calls;
+pub mod record;
+pub mod ring;
+
+use core::ffi::CStr;
+use core::sync::atomic::{AtomicI64, AtomicU8, AtomicU32, AtomicU64, Ordering};
+
+/// Marks a channel. The last byte is the version of everything in this module.
+pub const MAGIC: u64 = u64::from_le_bytes(*b"systrac\x01");
+
+/// Under launch, the environment variable that holds the inherited channel's descriptor.
+pub const CHANNEL_VARIABLE: &str = "SYSTRACE_CHANNEL_FD";
+
+/// The function that an injected thread calls, with the channel's descriptor.
+pub const INJECTED_ENTRY: &CStr = c"systrace_injected";
+
+/// The byte that the collector locks, with an open file description lock.
+pub const COLLECTOR_LOCK: i64 = 0;
+/// The byte that the sidecar locks, with a process lock, which forked children do not inherit.
+pub const SIDECAR_LOCK: i64 = 1;
+
+const RING_WORDS: usize = (32 << 20) / 8;
+pub const NOTE_BYTES: usize = 1024;
+
+/// The whole channel. Any bytes are a valid value, and either side may change them at any time.
+#[repr(C)]
+pub struct Shared {
+    injector: [AtomicU8; 4096],
+    pub header: Header,
+    cursors: ring::Cursors,
+    words: [AtomicU64; RING_WORDS],
+}
+
+impl Shared {
+    /// Where the ring's records start in the file.
+    pub const RECORDS_OFFSET: usize = core::mem::offset_of!(Self, words);
+
+    pub fn ring(&self) -> ring::Ring<'_> {
+        ring::Ring::new(&self.cursors, &self.words)
+    }
+}
+
+/// The collector writes the first three fields, and the sidecar the rest.
+#[repr(C)]
+pub struct Header {
+    pub magic: AtomicU64,
+    /// When the collector asked the sidecar to leave, or zero.
+    pub stop_ns: AtomicI64,
+    /// Under launch, the one process that may take the channel, or zero until that is known.
+    pub launched_pid: AtomicU32,
+    phase: AtomicU32,
+    pub live_since_ns: AtomicI64,
+    /// Running totals, indexed by [`Loss`].
+    pub losses: [AtomicU64; Loss::ALL.len()],
+    note: [AtomicU8; NOTE_BYTES],
+}
+
+impl Header {
+    /// Moves to `phase`. The note is cut to fit.
+    pub fn publish(&self, phase: Phase, note: &str) {
+        let padded = note.bytes().chain(core::iter::repeat(0));
+        for (slot, byte) in self.note.iter().zip(padded) {
+            slot.store(byte, Ordering::Relaxed);
+        }
+        self.phase.store(phase as u32, Ordering::Release);
+    }
+
+    /// `None` if the word has been overwritten with something else.
+    pub fn phase(&self) -> Option<Phase> {
+        let word = self.phase.load(Ordering::Acquire);
+        Phase::ALL.into_iter().find(|&phase| phase as u32 == word)
+    }
+
+    pub fn note(&self) -> impl Iterator<Item = u8> {
+        let bytes = self.note.iter().map(|byte| byte.load(Ordering::Relaxed));
+        bytes.take_while(|&byte| byte != 0)
+    }
+
+    pub fn count_loss(&self, loss: Loss, count: u64) {
+        self.losses[loss as usize].fetch_add(count, Ordering::Relaxed);
+    }
+}
+
+/// How far the sidecar has come. The last three are final.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// It has not taken the channel.
+    Absent,
+    /// It waits for the job to initialise CUDA, or for the previous capture to finish leaving.
+    Loaded,
+    Starting,
+    Live,
+    /// Another capture holds the job.
+    Busy,
+    /// CUPTI cannot be had, and the note says why.
+    Unavailable,
+    Left,
+}
+
+impl Phase {
+    const ALL: [Self; 7] = [
+        Self::Absent,
+        Self::Loaded,
+        Self::Starting,
+        Self::Live,
+        Self::Busy,
+        Self::Unavailable,
+        Self::Left,
+    ];
+}
+
+/// The ways in which a record can fail to reach the ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    RingFull,
+    DroppedByCupti,
+    InvalidRecord,
+    BufferDiscarded,
+    UnknownClock,
+    Unfinished,
+}
+
+impl Loss {
+    pub const ALL: [Self; 6] = [
+        Self::RingFull,
+        Self::DroppedByCupti,
+        Self::InvalidRecord,
+        Self::BufferDiscarded,
+        Self::UnknownClock,
+        Self::Unfinished,
+    ];
+
+    /// The text in the `losses` table.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::RingFull => "ring full",
+            Self::DroppedByCupti => "dropped by CUPTI",
+            Self::InvalidRecord => "buffer cut short by an invalid record",
+            Self::BufferDiscarded => "buffer discarded for lack of memory",
+            Self::UnknownClock => "timed by an unknown clock",
+            Self::Unfinished => "unfinished when the capture ended",
+        }
+    }
+}

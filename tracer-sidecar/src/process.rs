@@ -1,0 +1,94 @@
+//! Being a guest in someone else's process: panics, signals, forks and exit.
+
+use std::ffi::{c_int, c_void};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant, SystemTime};
+use std::{mem, ptr, thread};
+
+/// The process that the library's statics describe. A forked child inherits them in any state.
+static HOME: AtomicU32 = AtomicU32::new(0);
+static EXITING: AtomicBool = AtomicBool::new(false);
+/// How long `exit` waits for the capture, in milliseconds.
+static EXIT_PATIENCE: AtomicU64 = AtomicU64::new(0);
+
+unsafe extern "C" {
+    fn __cxa_atexit(run: extern "C" fn(*mut c_void), with: *mut c_void, dso: *mut c_void) -> c_int;
+}
+
+/// Runs `work`, and stops a panic from going any further.
+pub fn contain<T>(work: impl FnOnce() -> T) -> Option<T> {
+    panic::catch_unwind(AssertUnwindSafe(work)).ok()
+}
+
+/// Makes this process home, unless it is a fork of one that was.
+pub fn settle() -> bool {
+    if HOME.compare_exchange(0, std::process::id(), SeqCst, SeqCst) == Ok(0) {
+        // The hook belongs to our own copy of std, and the job's stderr is not ours to write on.
+        #[cfg(not(test))]
+        panic::set_hook(Box::new(|_| {}));
+        watch_exit();
+    }
+    !is_fork()
+}
+
+pub fn is_fork() -> bool {
+    HOME.load(SeqCst) != std::process::id()
+}
+
+pub fn is_exiting() -> bool {
+    EXITING.load(SeqCst)
+}
+
+/// Exit handlers run newest first, so this puts ours ahead of those that CUPTI has added.
+pub fn watch_exit_again() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(watch_exit);
+}
+
+fn watch_exit() {
+    // SAFETY: the handler stays valid, since the library is never unloaded.
+    unsafe { __cxa_atexit(on_exit, ptr::null_mut(), ptr::null_mut()) };
+}
+
+/// Holds the job's `exit` back for at most `patience`, so that CUPTI is not torn down under us.
+pub fn delay_exit(patience: Duration) {
+    EXIT_PATIENCE.store(patience.as_millis() as u64, SeqCst);
+}
+
+extern "C" fn on_exit(_: *mut c_void) {
+    if is_fork() || EXITING.swap(true, SeqCst) {
+        return;
+    }
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_millis(EXIT_PATIENCE.load(SeqCst)) {
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// Runs `work` with signals blocked, so that threads which it starts take none of the job's.
+pub fn without_signals<T>(work: impl FnOnce() -> T) -> Option<T> {
+    // SAFETY: the sets are plain data, and outlive the calls.
+    let before = unsafe {
+        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        before
+    };
+    let result = contain(work);
+    // SAFETY: as above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut()) };
+    result
+}
+
+pub fn name_this_thread() {
+    // SAFETY: the name is a C string.
+    unsafe { libc::prctl(libc::PR_SET_NAME, c"systrace".as_ptr()) };
+}
+
+/// Nanoseconds since the Unix epoch.
+pub fn now_ns() -> i64 {
+    let elapsed = SystemTime::UNIX_EPOCH.elapsed();
+    elapsed.map_or(0, |elapsed| elapsed.as_nanos() as i64)
+}
