@@ -6,6 +6,8 @@ use std::{mem, ptr};
 
 use tracer_common::sidecar::{COLLECTOR_LOCK, Header, MAGIC, SIDECAR_LOCK, Shared, ring::Ring};
 
+use crate::old_glibc;
+
 const SIZE: usize = size_of::<Shared>();
 
 pub struct Channel {
@@ -100,9 +102,9 @@ impl Drop for Channel {
 }
 
 fn status(fd: c_int) -> Option<libc::stat> {
-    // SAFETY: the call fills a `stat`, which is plain data. glibc exports `fstat` only from 2.33.
+    // SAFETY: the call fills a `stat`, which is plain data.
     unsafe {
         let mut status: libc::stat = mem::zeroed();
-        (libc::syscall(libc::SYS_fstat, fd, &raw mut status) == 0).then_some(status)
+        (old_glibc::fstat(fd, &mut status) == 0).then_some(status)
     }
 }

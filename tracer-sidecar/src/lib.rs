@@ -4,6 +4,7 @@
 
 mod channel;
 mod cupti;
+mod old_glibc;
 mod process;
 mod session;
 mod writer;

@@ -1,0 +1,406 @@
+//! The sidecar against the simulated GPU, whose CUPTI aborts a job that is treated wrongly.
+
+mod rig;
+
+use std::collections::HashSet;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+use std::time::SystemTime;
+use std::{env, thread};
+
+use rig::{Job, eventually};
+use tracer_store::event::{ApiCall, CallClass, DeviceEvent, Kernel, TransferKind};
+use tracer_store::names::Names;
+use tracer_user::sidecar::{Sidecar, State};
+
+struct Programs {
+    with_cupti: PathBuf,
+    without_cupti: PathBuf,
+}
+
+static PROGRAMS: LazyLock<Programs> = LazyLock::new(|| {
+    let home_cache = || env::home_dir().unwrap().join(".cache/systrace");
+    let cache = env::var_os("SYSTRACE_CACHE").map_or_else(home_cache, PathBuf::from);
+    let output = Command::new(cache.join("torch-2.11.0/bin/python"))
+        .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/sim-gpu"))
+        .args(["-Bc", "import simgpu as s; print(s.libraries(), *s.include_flags(), sep='\\n')"])
+        .output()
+        .expect("PyTorch's environment is missing: use `cargo xtask test`");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let output = String::from_utf8(output.stdout).unwrap();
+    let (folder, includes) = output.split_once('\n').unwrap();
+    let (search, rpath) = (format!("-L{folder}"), format!("-Wl,--no-as-needed,-rpath,{folder}"));
+    let mut flags: Vec<_> = includes.lines().collect();
+    flags.extend([&search, &rpath, "-l:libcudart.so.13", "-l:libcuda.so.1"]);
+    let without_cupti = rig::compile("gpu.c", "gpu-without-cupti", &flags);
+    flags.push("-l:libcupti.so.13");
+    Programs { with_cupti: rig::compile("gpu.c", "gpu", &flags), without_cupti }
+});
+
+fn command(settings: &[(&str, &str)]) -> Command {
+    let mut command = Command::new(&PROGRAMS.with_cupti);
+    command.envs(settings.iter().copied());
+    command
+}
+
+impl Job {
+    /// A job that has used CUDA.
+    fn running(settings: &[(&str, &str)]) -> Self {
+        let mut job = Self::spawn(&mut command(settings));
+        job.tell("launch 3");
+        job
+    }
+
+    #[track_caller]
+    fn ask(&mut self, line: &str) -> u64 {
+        self.child.stdin.as_ref().unwrap().write_all(line.as_bytes()).unwrap();
+        self.line().parse().expect("the job died")
+    }
+
+    #[track_caller]
+    fn tell(&mut self, line: &str) {
+        assert_eq!(self.ask(line), 0, "{line}");
+    }
+
+    #[track_caller]
+    fn finish(mut self) {
+        self.tell("exit");
+        self.expect_success();
+    }
+}
+
+struct Capture {
+    sidecar: Sidecar,
+    names: Names,
+    events: Vec<DeviceEvent>,
+}
+
+impl Capture {
+    fn new(sidecar: Sidecar) -> Self {
+        Self { sidecar, names: Names::default(), events: Vec::new() }
+    }
+
+    fn launch(mut command: Command) -> (Job, Self) {
+        let mut sidecar = Sidecar::for_launch(&mut command).unwrap();
+        let job = Job::spawn(&mut command);
+        sidecar.launched(job.pid);
+        (job, Self::new(sidecar))
+    }
+
+    #[track_caller]
+    fn attach(pid: u32) -> Self {
+        let mut capture = Self::new(Sidecar::inject(pid).unwrap());
+        let state = capture.await_start();
+        assert!(matches!(state, State::Live { .. }), "{state:?}");
+        capture
+    }
+
+    fn poll(&mut self) -> State {
+        self.sidecar.drain(&mut self.names, &mut self.events);
+        self.sidecar.state()
+    }
+
+    #[track_caller]
+    fn await_start(&mut self) -> State {
+        eventually(|| Some(self.poll()).filter(|it| !matches!(it, State::Waiting | State::Starting)))
+    }
+
+    /// The note with which the sidecar left.
+    #[track_caller]
+    fn await_end(&mut self) -> Option<String> {
+        eventually(|| match self.poll() {
+            State::Left { note } => Some(note),
+            State::Unavailable(reason) => panic!("{reason}"),
+            _ => None,
+        })
+    }
+
+    #[track_caller]
+    fn stop(&mut self) -> Option<String> {
+        self.sidecar.stop();
+        self.await_end()
+    }
+
+    fn kernels(&self) -> impl Iterator<Item = &Kernel> {
+        self.events.iter().filter_map(|event| match event {
+            DeviceEvent::Kernel(kernel) => Some(kernel),
+            _ => None,
+        })
+    }
+
+    fn calls(&self) -> impl Iterator<Item = &ApiCall> {
+        self.events.iter().filter_map(|event| match event {
+            DeviceEvent::Api(call) => Some(call),
+            _ => None,
+        })
+    }
+
+    /// There are `count` kernels, each with its call and a time within the last minutes.
+    #[track_caller]
+    fn expect_kernels(&mut self, count: usize) {
+        assert_eq!(self.sidecar.take_losses(), []);
+        assert_eq!(self.kernels().count(), count);
+        let calls: HashSet<_> = self.calls().map(|call| call.correlation_id).collect();
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos() as i64;
+        for Kernel { execution, .. } in self.kernels() {
+            assert!(calls.contains(&execution.correlation_id));
+            assert!(execution.start_ns < execution.end_ns);
+            assert!(now.abs_diff(execution.start_ns) < 300_000_000_000);
+        }
+    }
+}
+
+#[test]
+fn a_launched_job_is_recorded_from_its_first_kernel_to_its_last() {
+    let (mut job, mut capture) = Capture::launch(command(&[("SIMGPU_CUPTI_START_MS", "300")]));
+    let pid = job.pid;
+    assert_eq!(capture.poll(), State::Waiting);
+    for line in ["launch 1000", "transfer", "sync", "replay 5"] {
+        job.tell(line);
+    }
+    job.finish();
+    assert_eq!(capture.await_end(), None);
+    capture.expect_kernels(1005);
+
+    let kernel = capture.kernels().next().unwrap();
+    assert_eq!(capture.names.get(kernel.name), "_Z4axpyPf");
+    assert_eq!((kernel.grid, kernel.block, kernel.shared_memory), ([2, 3, 4], [32, 1, 1], 64));
+    assert_eq!(capture.kernels().filter(|it| it.execution.graph_id != 0).count(), 5);
+    assert!(capture.calls().all(|call| call.tid.0 == pid));
+    let calls: HashSet<_> = capture.calls().map(|it| (capture.names.get(it.name), it.class)).collect();
+    let expected = [
+        ("cudaLaunchKernel", CallClass::Launch),
+        ("cudaGraphLaunch", CallClass::GraphLaunch),
+        ("cudaMemcpy", CallClass::Copy),
+        ("cudaMemcpyAsync", CallClass::Copy),
+        ("cudaMemsetAsync", CallClass::Memset),
+        ("cudaDeviceSynchronize", CallClass::Sync),
+    ];
+    assert_eq!(calls, expected.into());
+
+    let (mut copies, mut devices) = (Vec::new(), Vec::new());
+    for event in &capture.events {
+        match event {
+            DeviceEvent::Copy(copy) => copies.push((copy.bytes, copy.kind, copy.pageable)),
+            DeviceEvent::Device(device) => devices.push(device),
+            _ => {}
+        }
+    }
+    copies.sort_by_key(|&(bytes, ..)| bytes);
+    let expected = [
+        (100, TransferKind::Memset, None),
+        (200, TransferKind::DeviceToHost, Some(false)),
+        (300, TransferKind::HostToDevice, Some(true)),
+    ];
+    assert_eq!(copies, expected);
+    assert_eq!(devices.len(), 1);
+    assert!(devices[0].name.to_lowercase().contains("simulated"));
+    assert_eq!(devices[0].compute_capability, (8, 0));
+}
+
+#[test]
+fn only_the_launched_process_takes_the_channel_also_after_exec() {
+    let (mut job, mut capture) = Capture::launch(command(&[]));
+    for line in ["spawn", "exec", "launch 10", "fork", "spawn", "launch 10"] {
+        job.tell(line);
+    }
+    assert_eq!(capture.stop(), None);
+    capture.expect_kernels(20);
+
+    let mut later = Capture::attach(job.pid);
+    job.tell("launch 4");
+    later.stop();
+    later.expect_kernels(4);
+    job.finish();
+}
+
+#[test]
+fn another_tools_injection_is_not_overwritten() {
+    let mut command = command(&[("CUDA_INJECTION64_PATH", "/opt/tool.so")]);
+    let error = Sidecar::for_launch(&mut command).err().unwrap().to_string();
+    assert!(error.contains("/opt/tool.so") && error.contains("unset it"));
+}
+
+#[test]
+fn the_toolkits_cupti_is_found_where_none_is_mapped() {
+    let (mut job, mut capture) = Capture::launch(Command::new(&PROGRAMS.without_cupti));
+    job.tell("launch 5");
+    job.finish();
+    capture.await_end();
+    capture.expect_kernels(5);
+}
+
+#[test]
+fn records_arrive_while_the_capture_runs_and_cupti_is_finalized_after_it() {
+    let mut job = Job::running(&[]);
+    let mut capture = Capture::attach(job.pid);
+    job.tell("launch 50");
+    eventually(|| (capture.poll(), capture.kernels().count() == 50).1.then_some(()));
+    assert_eq!(capture.stop(), None);
+    capture.expect_kernels(50);
+    assert_eq!(job.ask("finalizes"), 0, "an idle job has made no call yet");
+    job.tell("launch 1");
+    assert_eq!([job.ask("finalizes"), job.ask("cupti_active"), job.ask("subscribed")], [1, 0, 0]);
+    job.finish();
+}
+
+#[test]
+fn cupti_waits_for_cuda_and_starts_on_our_own_thread() {
+    let mut job = Job::spawn(&mut command(&[("SIMGPU_CUPTI_START_MS", "3000")]));
+    job.tell("cupti_active");
+    let mut capture = Capture::new(Sidecar::inject(job.pid).unwrap());
+    assert_eq!(capture.poll(), State::Waiting);
+    job.tell("launch 1");
+    eventually(|| (capture.poll() == State::Starting).then_some(()));
+    job.tell("launch 1");
+    assert_eq!(capture.poll(), State::Starting);
+    job.finish();
+    assert_eq!(capture.await_end(), None);
+}
+
+#[test]
+fn stopping_waits_for_launched_work_and_counts_what_takes_too_long() {
+    for (kernel_ns, kernels, losses) in [
+        ("50000000", 4, vec![]),
+        ("100000000000", 0, vec![("unfinished when the capture ended", 4)]),
+    ] {
+        let mut job = Job::running(&[("SIMGPU_KERNEL_NS", kernel_ns)]);
+        let mut capture = Capture::attach(job.pid);
+        job.tell("launch 4");
+        assert_eq!(capture.stop(), None);
+        assert_eq!(capture.sidecar.take_losses(), losses);
+        capture.expect_kernels(kernels);
+    }
+}
+
+#[test]
+fn repeated_captures_leave_nothing_behind() {
+    for threads in [0, 4] {
+        let mut job = Job::running(&[]);
+        (0..threads).for_each(|_| job.tell("keep-launching"));
+        let mut holdings = Vec::new();
+        for _ in 0..25 {
+            let mut capture = Capture::attach(job.pid);
+            assert_eq!(capture.stop(), None);
+            assert!(capture.kernels().all(|kernel| kernel.execution.end_ns != 0));
+            job.await_no_sidecar_thread();
+            holdings.push(job.holdings());
+        }
+        assert_eq!(holdings[24][..2], holdings[0][..2]);
+        // The allocator's own mappings come and go.
+        assert!(holdings[24][2] < holdings[4][2] + 10, "{holdings:?}");
+        job.tell("sync");
+        eventually(|| (job.ask("cupti_active") == 0).then_some(()));
+        job.finish();
+    }
+}
+
+#[test]
+fn old_cupti_is_switched_off_but_not_finalized() {
+    let mut job = Job::running(&[("SIMGPU_CUPTI_VERSION", "18")]);
+    for _ in 0..2 {
+        let mut capture = Capture::attach(job.pid);
+        job.tell("launch 100");
+        assert!(capture.stop().unwrap().contains("stays attached"));
+        capture.expect_kernels(100);
+        assert_eq!(capture.calls().count(), 100, "cudaGetDevice is not forwarded");
+    }
+    let buffers = job.ask("buffers_requested");
+    job.tell("launch 100");
+    assert_eq!(job.ask("buffers_requested"), buffers);
+    assert_eq!([job.ask("finalizes"), job.ask("subscribed")], [0, 0]);
+    job.finish();
+}
+
+#[test]
+fn a_subscribed_rival_makes_cupti_unavailable() {
+    let mut job = Job::running(&[]);
+    job.tell("rival-subscribes");
+    let state = Capture::new(Sidecar::inject(job.pid).unwrap()).await_start();
+    assert!(matches!(&state, State::Unavailable(why) if why.contains("another profiler")));
+    job.tell("launch 5");
+    job.finish();
+}
+
+#[test]
+fn a_rival_that_takes_over_is_reported_and_left_running() {
+    for when in ["before", "during", "during, while idle", "after"] {
+        let mut job = Job::running(&[]);
+        if when == "before" {
+            job.tell("rival-starts");
+            job.tell("launch 5");
+        }
+        let mut capture = Capture::attach(job.pid);
+        let has_device = |it: &Capture| it.events.iter().any(|it| matches!(it, DeviceEvent::Device(_)));
+        eventually(|| (capture.poll(), has_device(&capture)).1.then_some(()));
+        if when == "during" {
+            job.tell("launch 5");
+        }
+        if when.starts_with("during") {
+            job.tell("rival-starts");
+        }
+        let note = capture.stop();
+        assert_eq!(note.is_some_and(|note| note.contains("another profiler")), when != "after");
+        if when == "after" {
+            job.tell("rival-starts");
+        }
+        job.tell("launch 5");
+        assert_eq!([job.ask("finalizes"), job.ask("subscribed")], [0, 0], "{when}");
+        assert_eq!(job.ask("rival-flushes") > 0, when != "before", "{when}");
+        job.finish();
+    }
+}
+
+#[test]
+fn a_clock_left_behind_by_a_rival_is_converted() {
+    let mut job = Job::running(&[]);
+    job.tell("rival-sets-clock");
+    let mut capture = Capture::attach(job.pid);
+    job.tell("launch 20");
+    capture.stop();
+    capture.expect_kernels(20);
+    job.finish();
+}
+
+#[test]
+fn what_is_recorded_and_what_is_counted_add_up() {
+    let mut job = Job::running(&[("SIMGPU_DROP_EVERY", "100"), ("SIMGPU_KERNEL_NS", "1")]);
+    let mut capture = Capture::attach(job.pid);
+    // Nothing drains the ring meanwhile.
+    job.tell("launch 400000");
+    job.finish();
+    assert_eq!(capture.await_end(), None);
+    let losses = capture.sidecar.take_losses();
+    assert_eq!(losses.iter().map(|loss| loss.0).collect::<Vec<_>>(), ["ring full", "dropped by CUPTI"]);
+    let recorded = (capture.kernels().count() + capture.calls().count()) as u64;
+    assert_eq!(recorded + losses[0].1 + losses[1].1, 2 * 400_000);
+    assert_eq!(capture.sidecar.take_losses(), []);
+}
+
+#[test]
+fn a_job_that_skips_its_exit_handlers_is_reported() {
+    let mut job = Job::running(&[]);
+    let mut capture = Capture::attach(job.pid);
+    job.tell("vanish");
+    assert!(capture.await_end().unwrap().contains("is missing"));
+}
+
+#[test]
+fn the_sidecar_leaves_when_its_tracer_is_killed() {
+    if let Some(pid) = rig::traced_pid() {
+        let _capture = Capture::attach(pid);
+        println!("tracing");
+        loop {
+            thread::park();
+        }
+    }
+    let mut job = Job::running(&[]);
+    job.tell("keep-launching");
+    drop(rig::tracer_process("the_sidecar_leaves_when_its_tracer_is_killed", job.pid));
+    eventually(|| (job.ask("finalizes") == 1).then_some(()));
+    job.await_no_sidecar_thread();
+    assert_eq!(Capture::attach(job.pid).stop(), None);
+    job.finish();
+}
