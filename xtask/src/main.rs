@@ -1,1 +1,89 @@
-fn main() {}
+//! `cargo xtask`: each task installs and builds what it needs. See docs/development.md.
+
+mod bench;
+mod cargo;
+mod checkout;
+mod command;
+mod demo;
+mod gpu_check;
+mod installer;
+mod lint;
+mod python;
+mod sim_gpu;
+mod sudo;
+mod test;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::checkout::Checkout;
+
+/// Set-up, tests, benchmarks and bundles for systrace
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", after_help = ENVIRONMENT_HELP)]
+enum Task {
+    /// Start an example training job, attach to it, and print the summary
+    Demo,
+    /// Run the Rust tests, then the end-to-end tests
+    Test {
+        /// Trace jobs on every supported PyTorch release
+        #[arg(long)]
+        all_torch: bool,
+        /// Passed to pytest
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        pytest_args: Vec<OsString>,
+    },
+    /// Run rustfmt, clippy, ruff and mypy
+    Lint,
+    /// Measure the added step time beside torch.profiler's, on the simulated GPU
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        options: Vec<OsString>,
+    },
+    /// Run a command on the simulated GPU, with `python` and `systrace` on its PATH
+    SimGpu {
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// Make the bundle that checks systrace on a GPU host
+    GpuCheck {
+        /// Also unpack it and run its short form on the simulated GPU
+        #[arg(long)]
+        run_simulated: bool,
+    },
+}
+
+const ENVIRONMENT_HELP: &str = "\
+Environment:
+  SYSTRACE_CACHE  Where Python environments and results go [default: ~/.cache/systrace]
+  SYSTRACE        A prebuilt systrace binary, to use instead of building one";
+
+fn main() -> ExitCode {
+    match run(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(task: Task) -> Result<()> {
+    let checkout = Checkout::find()?;
+    cargo::claim_target(&checkout)?;
+    match task {
+        Task::Demo => demo::run(&checkout),
+        Task::Test {
+            all_torch,
+            pytest_args,
+        } => test::run(&checkout, all_torch, &pytest_args),
+        Task::Lint => lint::run(&checkout),
+        Task::Bench { options } => bench::run(&checkout, &options),
+        Task::SimGpu { command } => sim_gpu::run(&checkout, &command),
+        Task::GpuCheck { run_simulated } => gpu_check::run(&checkout, run_simulated),
+    }
+}

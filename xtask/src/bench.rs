@@ -1,0 +1,37 @@
+//! `cargo xtask bench`. The measuring is in bench/.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+
+use crate::checkout::Checkout;
+use crate::command::{Run, run_stages};
+use crate::python::{DEFAULT_TORCH, Environment};
+use crate::sudo::Root;
+use crate::{cargo, sim_gpu};
+
+pub fn run(checkout: &Checkout, options: &[OsString]) -> Result<()> {
+    let python = Environment::with_torch(checkout, DEFAULT_TORCH)?.python();
+    let bench = ["-m", "bench"];
+    if options.iter().any(|it| it == "-h" || it == "--help") {
+        return checkout.command(&python).args(bench).arg("--help").run();
+    }
+    let systrace = cargo::systrace(checkout)?;
+    sim_gpu::build(checkout, &python)?;
+
+    Root::obtain("the benchmark, but not the build,")?
+        .command(checkout, &python)
+        .args(sim_gpu::launcher(checkout))
+        .arg(&python)
+        .args(bench)
+        .args(options)
+        .env("SYSTRACE", &systrace)
+        .run()?;
+
+    let throughput = systrace.with_file_name("examples/throughput");
+    if checkout.prebuilt.is_some() && !throughput.exists() {
+        eprintln!("xtask: leaving out the collector's throughput, as {throughput:?} is not built");
+        return Ok(());
+    }
+    run_stages([("the collector's throughput", checkout.command(throughput))])
+}

@@ -1,0 +1,81 @@
+//! `cargo xtask gpu-check`. The checks are in gpu-check/.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::checkout::{Checkout, entries};
+use crate::command::Run;
+use crate::python::{DEFAULT_TORCH, Environment};
+use crate::sudo::Root;
+use crate::{cargo, sim_gpu};
+
+const NAME: &str = "systrace-gpu-check";
+const LIMIT_MB: f64 = 50.0;
+
+pub fn run(checkout: &Checkout, run_simulated: bool) -> Result<()> {
+    let bundle = pack(checkout)?;
+    println!("{}", bundle.display());
+    if run_simulated {
+        return run_on_simulator(checkout, &bundle);
+    }
+    eprintln!("xtask: copy it to a GPU host, and there run, as root if you can:");
+    eprintln!("  tar xf {NAME}.tar.gz && python3 {NAME}/run.py");
+    Ok(())
+}
+
+fn pack(checkout: &Checkout) -> Result<PathBuf> {
+    let systrace = cargo::systrace(checkout)?;
+    let staging = tempfile::tempdir()?;
+    let top = staging.path().join(NAME);
+    copy_scripts(&checkout.root.join("gpu-check"), &top)?;
+    copy_scripts(&checkout.root.join("bench"), &top.join("bench"))?;
+    let mut strip = Command::new("strip");
+    strip.arg(systrace).arg("-o").arg(top.join("systrace"));
+    strip.run()?;
+
+    let bundle = checkout.target.join(format!("{NAME}.tar.gz"));
+    Command::new("tar")
+        .args(["--owner=0", "--group=0", "-czf"])
+        .args([&bundle, Path::new(NAME)])
+        .current_dir(&staging)
+        .run()?;
+    let megabytes = fs::metadata(&bundle)?.len() as f64 / 1e6;
+    ensure!(
+        megabytes < LIMIT_MB,
+        "{bundle:?} takes {megabytes:.1} MB, and must stay under {LIMIT_MB} MB; shrink the binary"
+    );
+    eprintln!("xtask: the bundle takes {megabytes:.1} MB");
+    Ok(bundle)
+}
+
+fn copy_scripts(from: &Path, to: &Path) -> Result<()> {
+    fs::create_dir_all(to)?;
+    for path in entries(from)? {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if name.ends_with(".py") && !name.starts_with("test_") {
+            fs::copy(&path, to.join(&*name)).with_context(|| format!("cannot copy {path:?}"))?;
+        }
+    }
+    Ok(())
+}
+
+/// Runs outside the checkout, so that a file missing from the bundle is a failure.
+fn run_on_simulator(checkout: &Checkout, bundle: &Path) -> Result<()> {
+    let python = Environment::with_torch(checkout, DEFAULT_TORCH)?.python();
+    sim_gpu::build(checkout, &python)?;
+    let folder = tempfile::tempdir()?;
+    let mut tar = Command::new("tar");
+    tar.arg("-xf").arg(bundle).current_dir(&folder).run()?;
+    Root::obtain("the checks, but not the build,")?
+        .command(checkout, &python)
+        .current_dir(&folder)
+        .args(sim_gpu::launcher(checkout))
+        .arg(&python)
+        .arg(format!("{NAME}/run.py"))
+        .args(["--short", "--output"])
+        .arg(checkout.fresh_path("gpu-check", "simulated", ".json")?)
+        .run()
+}

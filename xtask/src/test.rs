@@ -1,0 +1,53 @@
+//! `cargo xtask test`.
+
+use std::env;
+use std::ffi::OsString;
+
+use anyhow::Result;
+
+use crate::checkout::Checkout;
+use crate::command::{Run, run_stages};
+use crate::python::{Environment, OTHER_TORCHES};
+use crate::sudo::Root;
+use crate::{cargo, sim_gpu};
+
+pub fn run(checkout: &Checkout, all_torch: bool, pytest_args: &[OsString]) -> Result<()> {
+    let python = Environment::with_tools(checkout)?.python();
+    let mut job_pythons = vec![python.clone()];
+    if all_torch {
+        for version in OTHER_TORCHES {
+            job_pythons.push(Environment::with_torch(checkout, version)?.python());
+        }
+    }
+    let systrace = cargo::systrace(checkout)?;
+    sim_gpu::build(checkout, &python)?;
+
+    let cargo_test = || {
+        let mut command = cargo::command(checkout);
+        command.arg("test").args(cargo::WORKSPACE);
+        command
+    };
+    let with_rust = checkout.prebuilt.is_none();
+    if with_rust {
+        // First, so that sudo's memory of the password does not run out while they compile.
+        cargo_test().arg("--no-run").run()?;
+    } else {
+        eprintln!("xtask: leaving out the Rust tests, which need a build");
+    }
+    let root = Root::obtain("the tests, but not the build,")?;
+
+    let mut rust = cargo_test();
+    rust.arg("--no-fail-fast").args(root.cargo_runner());
+    let mut cache_option = OsString::from("--override-ini=cache_dir=");
+    cache_option.push(checkout.cache.join("pytest"));
+    let mut pytest = root.command(checkout, &python);
+    pytest
+        .args(["-m", "pytest"])
+        .arg(cache_option)
+        .args(pytest_args)
+        .env("SYSTRACE", systrace)
+        .env("SYSTRACE_TEST_PYTHONS", env::join_paths(job_pythons)?);
+
+    let rust = with_rust.then_some(("cargo test", rust));
+    run_stages(rust.into_iter().chain([("pytest", pytest)]))
+}
