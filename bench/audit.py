@@ -1,0 +1,70 @@
+"""Checks that a trace is whole, since a tracer that records nothing inflates nothing."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.failure import Failure, require
+from bench.systrace import Systrace
+
+LEAST_ATTRIBUTED = 0.999
+
+TOTALS = """
+SELECT (SELECT max(end_ns) FROM processes) AS closed_ns,
+       (SELECT count(*) FROM ops) + (SELECT count(*) FROM runtime_calls)
+     + (SELECT count(*) FROM kernels) + (SELECT count(*) FROM copies) AS events
+"""
+STEPS = """
+SELECT step, coalesce(ops, 0) AS ops, coalesce(kernels, 0) AS kernels,
+       coalesce(attributed, 0) AS attributed
+FROM steps
+LEFT JOIN (SELECT step, count(*) AS ops FROM ops WHERE kind = 'op' GROUP BY step) o USING (step)
+LEFT JOIN (SELECT step, count(*) AS kernels, count(call_id + op_id) AS attributed
+           FROM kernels GROUP BY step) k USING (step)
+ORDER BY step
+"""
+MISSING = "SELECT source, note FROM sources WHERE start_ns IS NULL"
+LOSSES = 'SELECT source, reason, sum("count") AS total FROM losses GROUP BY source, reason'
+
+
+class MissingSource(Failure):
+    """systrace recorded, but says that it had to go without a source."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    closed_ns: int
+    steps: int
+    ops_per_step: int
+    kernels_per_step: int
+    events: int  # Rows of ops, calls, kernels and copies.
+    bytes: int
+
+
+def audit(systrace: Systrace, trace: Path, device: str, skip_steps: int = 0) -> Contents:
+    """Requires every source, no loss, and the same ops and attributed kernels in every step."""
+    needed = {"ops", "cuda_calls", "cupti"} if device == "cuda" else {"ops"}
+    if missing := [row for row in systrace.sql(trace, MISSING) if row["source"] in needed]:
+        raise MissingSource(f"the trace lacks sources: {missing}")
+    losses = systrace.sql(trace, LOSSES)
+    require(not losses, f"the trace has losses: {losses}")
+    steps = systrace.sql(trace, STEPS)[skip_steps:]
+    ops, kernels = uniform_counts(steps, device)
+    [totals] = systrace.sql(trace, TOTALS)
+    size = sum(file.stat().st_size for file in trace.rglob("*") if file.is_file())
+    return Contents(totals["closed_ns"], len(steps), ops, kernels, totals["events"], size)
+
+
+def uniform_counts(steps: list[dict[str, int]], device: str) -> tuple[int, int]:
+    """The ops and kernels of one step. The workloads do the same work in each."""
+    require(steps, "the trace holds no whole step")
+    counts = {(step["ops"], step["kernels"]): step["step"] for step in steps}
+    require(len(counts) == 1, f"steps differ; (ops, kernels) and a step that has them: {counts}")
+    [(ops, kernels)] = counts
+    require(ops, "the trace's steps hold no ops")
+    require(kernels or device != "cuda", "the trace's steps hold no kernels")
+    attributed, total = sum(step["attributed"] for step in steps), kernels * len(steps)
+    require(
+        attributed >= LEAST_ATTRIBUTED * total,
+        f"only {attributed} of {total} kernels have their call and op",
+    )
+    return ops, kernels

@@ -1,0 +1,132 @@
+"""Starts and drives a job. This side never imports PyTorch."""
+
+import json
+import select
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from bench.failure import Failure, require
+from bench.plan import Workload
+
+# `python -m bench.worker` works from here.
+FOLDER = Path(__file__).resolve().parent.parent
+HANG_SECONDS = 300
+# The first steps after a pause, or after a tracer starts, run on cold caches.
+SETTLE_SECONDS = 0.05
+
+
+def command(workload: Workload) -> list[str]:
+    return [sys.executable, "-m", "bench.worker", workload.model, workload.device]
+
+
+@dataclass
+class Run:
+    """A stretch of training: each step's start and duration, and what the profiler counted."""
+
+    steps: list[tuple[int, int]] = field(default_factory=list)
+    ops: int = 0
+    kernels: int = 0
+
+    def durations(self, start_ns: int, end_ns: float = float("inf")) -> list[int]:
+        """Of the steps that lie wholly inside the window."""
+        return [took for at, took in self.steps if start_ns <= at and at + took <= end_ns]
+
+    def step_ms(self, start_ns: int = 0, end_ns: float = float("inf")) -> float:
+        """The mean, since a median would hide a tracer that stalls the job now and then."""
+        require(self.steps, "the job finished no step; use a longer window")
+        settled = max(start_ns, self.steps[0][0]) + int(SETTLE_SECONDS * 1e9)
+        durations = self.durations(settled, end_ns)
+        require(durations, "no whole step fell inside the window; use a longer one")
+        return fmean(durations) / 1e6
+
+
+class Job:
+    """A warmed-up job in a process of its own, which ends with the `with` block."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self.about: dict[str, str] = {}
+
+    def __enter__(self) -> "Job":
+        self._log = tempfile.TemporaryFile("a+", errors="replace")
+        self._process = subprocess.Popen(
+            command(self.workload),
+            cwd=FOLDER,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            bufsize=0,
+        )
+        self._received = b""
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._process.kill()
+        self._process.communicate()
+        with self._log:
+            self._log.seek(0)
+            if isinstance(error, Failure) and (said := self._log.read()):
+                error.stderr += f"\nJob {self.pid} said:\n{said}"
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def wait_until_warm(self) -> None:
+        """Apart from starting, so that several jobs can import PyTorch at once."""
+        self.about = self.about or self._receive()
+
+    @contextmanager
+    def training(
+        self, profiler: Mapping[str, bool] | None = None, export: Path | None = None
+    ) -> Iterator[Run]:
+        """Trains for the length of the block, and then fills in the `Run`.
+
+        With `profiler` options, torch.profiler starts before the first step and stops after the
+        last, so neither its start nor its processing is timed.
+        """
+        self.wait_until_warm()
+        self._send({"profiler": profiler, "export": export and str(export)})
+        self._receive()
+        run = Run()
+        yield run
+        self._send({})
+        vars(run).update(self._receive())
+
+    def train(
+        self, seconds: float, profiler: Mapping[str, bool] | None = None, export: Path | None = None
+    ) -> Run:
+        with self.training(profiler, export) as run:
+            time.sleep(SETTLE_SECONDS + seconds)
+        return run
+
+    def _send(self, message: dict[str, Any]) -> None:
+        assert self._process.stdin
+        try:
+            self._process.stdin.write(json.dumps(message).encode() + b"\n")
+        except BrokenPipeError:
+            raise self._death() from None
+
+    def _receive(self) -> dict[str, Any]:
+        replies = self._process.stdout
+        assert replies
+        while b"\n" not in self._received:
+            ready, _, _ = select.select([replies], [], [], HANG_SECONDS)
+            require(ready, f"the job has not answered for {HANG_SECONDS} s")
+            if not (data := replies.read(1 << 16)):
+                raise self._death()
+            self._received += data
+        line, self._received = self._received.split(b"\n", 1)
+        message: dict[str, Any] = json.loads(line)
+        return message
+
+    def _death(self) -> Failure:
+        return Failure(f"the job ended with status {self._process.wait()}")

@@ -1,0 +1,125 @@
+"""Runs the systrace binary, and watches what it costs."""
+
+import json
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench import job
+from bench.failure import Failure, require
+
+WINDOW_OPENS = "systrace: recording"
+
+
+class Refusal(Failure):
+    """systrace exited by itself without recording."""
+
+
+@dataclass(frozen=True)
+class Capture:
+    opened_ns: int
+    seconds_to_open: float
+    cpu_share: float  # Of one core, while the window was open.
+    peak_rss_mb: float  # From start to exit, so with the summary and mapped files.
+    stderr: str
+
+
+@dataclass(frozen=True)
+class Systrace:
+    binary: Path
+
+    def attach(self, pid: int, seconds: float, trace: Path, options: Sequence[str] = ()) -> Capture:
+        duration = f"{round(seconds * 1000)}ms"
+        arguments = ["--pid", str(pid), "--duration", duration, *options, "-o", str(trace)]
+        began = time.perf_counter()
+        with subprocess.Popen(
+            [str(self.binary), *arguments],
+            env=off_the_simulator(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            errors="replace",
+        ) as process:
+            watchdog = threading.Timer(seconds + job.HANG_SECONDS, process.kill)
+            watchdog.start()
+            try:
+                return watch(process, began, seconds)
+            finally:
+                watchdog.cancel()
+                process.kill()
+
+    def launch(self, command: Sequence[str], trace: Path) -> str:
+        """Traces a job from start to exit, and returns the standard error of both."""
+        with subprocess.Popen(
+            [str(self.binary), "-o", str(trace), "--", *command],
+            cwd=job.FOLDER,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            errors="replace",
+            start_new_session=True,
+        ) as process:
+            try:
+                _, said = process.communicate()
+            except BaseException:
+                os.killpg(process.pid, signal.SIGKILL)
+                raise
+        if process.returncode != 0:
+            kind = Failure if WINDOW_OPENS in said or process.returncode < 0 else Refusal
+            raise kind(f"systrace and its job ended with status {process.returncode}", said)
+        return said
+
+    def sql(self, trace: Path, query: str) -> list[dict[str, Any]]:
+        done = subprocess.run(
+            [str(self.binary), "sql", str(trace), query, "--format", "json"],
+            env=off_the_simulator(),
+            capture_output=True,
+            errors="replace",
+            timeout=job.HANG_SECONDS,
+        )
+        require(done.returncode == 0, f"systrace could not answer `{query}`", done.stderr)
+        rows: list[dict[str, Any]] = json.loads(done.stdout)
+        return rows
+
+
+def watch(process: "subprocess.Popen[str]", began: float, seconds: float) -> Capture:
+    assert process.stderr
+    said = ""
+    try:
+        for line in process.stderr:
+            said += line
+            if line.startswith(WINDOW_OPENS):
+                break
+        else:
+            kind = Failure if process.wait() < 0 else Refusal
+            raise kind(f"systrace ended with status {process.returncode} before it recorded")
+        opened_ns, opened, cpu = time.time_ns(), time.perf_counter(), cpu_seconds(process.pid)
+        # Stop short of the end, where the detach and the summary would be counted.
+        time.sleep(0.9 * seconds)
+        cpu_share = (cpu_seconds(process.pid) - cpu) / (time.perf_counter() - opened)
+        for line in process.stderr:
+            said += line
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        require(process.returncode == 0, f"systrace ended with status {process.returncode}")
+    except Failure as failure:
+        failure.stderr += said
+        raise
+    return Capture(opened_ns, opened - began, cpu_share, usage.ru_maxrss * 1024 / 1e6, said)
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    user, system = fields[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def off_the_simulator() -> dict[str, str]:
+    """The simulated GPU's loader is for the job, and must not weigh on the tracer's figures."""
+    return {name: value for name, value in os.environ.items() if name != "LD_AUDIT"}

@@ -1,0 +1,57 @@
+"""The benchmark's arithmetic, and that its checks can fail."""
+
+import math
+import random
+
+import pytest
+
+from bench.audit import uniform_counts
+from bench.bootstrap import median_of, ratio_of_medians
+from bench.failure import Failure
+from bench.job import Run
+
+MS = 1_000_000
+
+
+def test_only_settled_steps_wholly_inside_the_window_are_timed():
+    run = Run([(0, 110 * MS), (110 * MS, 90 * MS), (200 * MS, 2 * MS), (202 * MS, 4 * MS)])
+    run.steps.append((206 * MS, 100 * MS))
+    assert run.step_ms(100 * MS, 300 * MS) == 3
+    with pytest.raises(Failure, match="no whole step"):
+        run.step_ms(203 * MS, 300 * MS)
+
+
+def test_intervals_hold_the_true_median_about_as_often_as_they_claim():
+    generator = random.Random(1)
+    estimates = [median_of([generator.gauss(5, 1) for _ in range(16)]) for _ in range(60)]
+    assert sum(each.low <= 5 <= each.high for each in estimates) >= 52
+    assert max(each.high - each.low for each in estimates) < 2.5
+
+
+def test_a_ratio_keeps_each_rounds_pair_together():
+    theirs = [0.1, 0.9, 0.4, 0.2, 0.7]
+    estimate = ratio_of_medians([each / 2 for each in theirs], theirs)
+    assert (estimate.low, estimate.value, estimate.high) == (0.5, 0.5, 0.5)
+
+
+def test_a_peer_that_adds_nothing_meets_no_target():
+    assert ratio_of_medians([0.2, 0.2], [-0.1, -0.1]).value == math.inf
+
+
+@pytest.mark.parametrize(
+    ("counts", "complaint"),
+    [
+        ([], "no whole step"),
+        ([(0, 5, 5)], "no ops"),
+        ([(9, 0, 0)], "no kernels"),
+        ([(9, 5, 5), (9, 4, 4)], "steps differ"),
+        ([(9, 5, 5), (9, 5, 4)], "only 9 of 10 kernels"),
+    ],
+)
+def test_an_incomplete_trace_is_refused(counts, complaint):
+    steps = [
+        {"step": step, "ops": ops, "kernels": kernels, "attributed": attributed}
+        for step, (ops, kernels, attributed) in enumerate(counts)
+    ]
+    with pytest.raises(Failure, match=complaint):
+        uniform_counts(steps, "cuda")

@@ -1,0 +1,94 @@
+"""The job's own process: `python -m bench.worker MODEL DEVICE [STEPS]`.
+
+With STEPS it trains that long and exits. Without, it is driven by lines of JSON (see job.py): a
+request starts it training, and the next line stops it and fetches the times. In between it
+sleeps, so that other jobs have the machine, and it exits when its input closes.
+"""
+
+import gc
+import json
+import os
+import select
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from bench import models
+
+WARM_UP_STEPS = 30
+
+
+class Worker:
+    def __init__(self, step: Callable[[], float], device: str) -> None:
+        self.step = step
+        self.device = device
+        # Whatever a library prints must not be taken for a reply.
+        self.replies = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
+        # Unbuffered, so that a line is never waiting where select cannot see it.
+        self.requests = os.fdopen(0, "rb", buffering=0)
+
+    def serve(self) -> None:
+        name = torch.cuda.get_device_name() if self.device == "cuda" else "CPU"
+        self.reply({"device": name, "torch": torch.__version__, "cuda": torch.version.cuda})
+        while line := self.requests.readline():
+            request = json.loads(line)
+            if request["profiler"] is None:
+                self.reply({"steps": self.train()})
+            else:
+                self.reply(self.train_profiled(request["profiler"], request["export"]))
+
+    def train(self) -> list[tuple[int, int]]:
+        """Returns each step's start, on the trace's clock, and its duration."""
+        self.reply({})
+        steps = []
+        while not select.select([self.requests], [], [], 0)[0]:
+            start, counter = time.time_ns(), time.perf_counter_ns()
+            self.step()
+            steps.append((start, time.perf_counter_ns() - counter))
+        self.requests.readline()
+        return steps
+
+    def train_profiled(self, options: dict[str, Any], export: str | None) -> dict[str, Any]:
+        activities = [ProfilerActivity.CPU]
+        if self.device == "cuda":
+            activities.append(ProfilerActivity.CUDA)
+        with profile(activities=activities, **options) as profiler:
+            steps = self.train()
+        if export:
+            profiler.export_chrome_trace(export)
+        return {"steps": steps, **count_events(profiler)}
+
+    def reply(self, message: dict[str, Any]) -> None:
+        print(json.dumps(message), file=self.replies, flush=True)
+
+
+def count_events(profiler: Any) -> dict[str, int]:
+    """Reads the raw events, as `profiler.events()` takes many times longer than the run."""
+    ops = kernels = 0
+    for event in profiler.profiler.kineto_results.events():
+        if event.device_type() != DeviceType.CUDA:
+            ops += event.name().startswith("aten::")
+        elif not event.name().startswith(("Memcpy", "Memset", "Optimizer.")):
+            kernels += 1
+    return {"ops": ops, "kernels": kernels}
+
+
+def main(model: str, device: str, steps: str | None = None) -> None:
+    torch.manual_seed(0)
+    step = getattr(models, model)(device)
+    for _ in range(int(steps or WARM_UP_STEPS)):
+        step()
+    if steps is None:
+        # A full collection over PyTorch's own objects would spoil whichever window it fell in.
+        gc.freeze()
+        Worker(step, device).serve()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,146 @@
+"""The checks. Each starts its own jobs, notes figures as it goes, and raises if it fails."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import join
+
+from bench import job, report
+from bench.audit import LEAST_ATTRIBUTED, audit
+from bench.bootstrap import median_of
+from bench.failure import require
+from bench.job import Job
+from bench.plan import PROFILER, SYSTRACE, TRANSFORMER, UNTRACED, VARIANTS
+from bench.rounds import experiment, scratch_path, traced_window
+from bench.systrace import Systrace
+
+WINDOW_SECONDS = 1.0
+LAUNCHED_STEPS = 50
+# The lasting slowdown that the whole confidence interval must exceed for a failure.
+RESIDUE_ALLOWED = 0.02
+
+
+@dataclass
+class Context:
+    systrace: Systrace
+    short: bool
+    deadline: float
+    figures: dict[str, Any] = field(default_factory=dict)
+
+    def rounds(self, most: int) -> Iterator[int]:
+        """Stops early sooner than time out, since CUPTI can take many seconds for each start."""
+        longest = 0.0
+        for number in range(2 if self.short else most):
+            began = time.monotonic()
+            if began + 1.5 * longest > self.deadline:
+                return
+            yield number
+            longest = max(longest, time.monotonic() - began)
+
+    def judge(self, rounds: int, met: bool, complaint: str) -> None:
+        """For timings, which the short form only reports."""
+        self.figures.update(rounds=rounds, timing_judged=not self.short)
+        if not self.short:
+            require(rounds >= report.LEAST_ROUNDS, f"there was time for only {rounds} rounds")
+            require(met, complaint)
+
+
+def pytorch(context: Context) -> None:
+    """The job trains on the GPU with no tracer at all."""
+    with Job(TRANSFORMER) as alone:
+        context.figures["step_ms"] = alone.train(WINDOW_SECONDS).step_ms()
+        context.figures.update(alone.about, simulated=report.is_simulated(alone.about["device"]))
+
+
+def late_attach(context: Context) -> None:
+    """A running job gives a whole trace, goes on training, and then gives a second."""
+    with Job(TRANSFORMER) as running:
+        for name in ("first", "second"):
+            with scratch_path("trace") as trace:
+                window = traced_window(context.systrace, running, WINDOW_SECONDS, trace)
+            context.figures[name] = asdict(window)
+            running.train(WINDOW_SECONDS).step_ms()
+
+
+def launch(context: Context) -> None:
+    """`systrace -- COMMAND` gives a whole trace. It needs no ptrace."""
+    with scratch_path("trace") as trace:
+        said = context.systrace.launch([*job.command(TRANSFORMER), str(LAUNCHED_STEPS)], trace)
+        context.figures["stderr"] = said
+        # The first step also makes the optimizer's state.
+        contents = audit(context.systrace, trace, TRANSFORMER.device, skip_steps=1)
+    context.figures.update(asdict(contents))
+
+
+def kernel_to_op(context: Context) -> None:
+    """Each kernel of each step has the op that torch.profiler gives it."""
+    with Job(TRANSFORMER) as traced, Job(TRANSFORMER) as profiled:
+        with scratch_path("profile.json") as file:
+            run = profiled.train(WINDOW_SECONDS / 4, PROFILER.options, export=file)
+            events = json.loads(file.read_text(errors="replace"))["traceEvents"]
+        reference = join.profiled_step(events, len(run.steps))
+        with traced.training(), scratch_path("trace") as trace:
+            context.systrace.attach(traced.pid, WINDOW_SECONDS, trace)
+            # Before the audit, since where an incomplete trace differs is the best clue to why.
+            steps = join.traced_steps(context.systrace.sql(trace, join.KERNELS))
+            context.figures.update(join.compare(steps, reference))
+            audit(context.systrace, trace, TRANSFORMER.device)
+    agreement = context.figures["agreement"]
+    context.figures["summary"] = summary = f"{agreement:.2%} of kernels have the same op"
+    require(agreement >= LEAST_ATTRIBUTED, f"only {summary}")
+
+
+def inflation(context: Context) -> None:
+    """The benchmark: the step time that systrace adds, beside torch.profiler."""
+    with experiment(context.systrace, TRANSFORMER, VARIANTS) as bench:
+        rounds = [bench.round(number, WINDOW_SECONDS / 2) for number in context.rounds(20)]
+    for variant in VARIANTS:
+        context.figures[variant.name] = {
+            "added": asdict(median_of(report.added(rounds, variant))),
+            "untraced_ms": [samples[variant.name].untraced_ms for samples in rounds],
+            "in_window_ms": [samples[variant.name].window.step_ms for samples in rounds],
+        }
+    ratio = report.ratio(rounds, SYSTRACE)
+    context.figures.update(ratio=asdict(ratio), target=SYSTRACE.target)
+    context.figures["summary"] = "\n".join(report.inflation(rounds, VARIANTS))
+    complaint = f"systrace adds {ratio:.2f} of what torch.profiler adds, over {SYSTRACE.target}"
+    context.judge(len(rounds), ratio.value <= SYSTRACE.target, complaint)
+
+
+def after_detach(context: Context) -> None:
+    """Step time returns to what it was. A job that is never traced cancels the machine's drift."""
+    with experiment(context.systrace, TRANSFORMER, [UNTRACED, SYSTRACE]) as bench:
+        traced, control = bench.jobs[SYSTRACE.name], bench.jobs[UNTRACED.name]
+
+        def relative_times() -> list[float]:
+            seconds = WINDOW_SECONDS / 4
+            return [
+                traced.train(seconds).step_ms() / control.train(seconds).step_ms()
+                for _ in context.rounds(15)
+            ]
+
+        before = relative_times()
+        with traced.training(), scratch_path("trace") as trace:
+            context.systrace.attach(traced.pid, WINDOW_SECONDS, trace)
+            audit(context.systrace, trace, TRANSFORMER.device)
+        after = relative_times()
+    residue = median_of(
+        [later / earlier - 1 for earlier, later in zip(before, after, strict=False)]
+    )
+    context.figures.update(added=asdict(residue), before=before, after=after)
+    context.figures["summary"] = summary = f"step time after detach: {residue:+.1%}"
+    context.judge(min(len(before), len(after)), residue.low <= RESIDUE_ALLOWED, summary)
+
+
+# With the seconds that each may take. Together they stay under eight minutes.
+CHECKS: list[tuple[Callable[[Context], None], int]] = [
+    (pytorch, 55),
+    (late_attach, 65),
+    (launch, 55),
+    (kernel_to_op, 60),
+    (inflation, 160),
+    (after_detach, 65),
+]

@@ -1,0 +1,108 @@
+"""Checks systrace on this host's GPU, in under eight minutes, and writes one result file.
+
+Run it with a Python (3.10 or later) that has PyTorch, as root if you can.
+"""
+
+import argparse
+import json
+import math
+import signal
+import sys
+import textwrap
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import host
+from checks import CHECKS, Context, pytorch
+
+from bench.audit import MissingSource
+from bench.failure import Failure
+from bench.job import HANG_SECONDS
+from bench.systrace import Refusal, Systrace
+
+
+def run_check(
+    check: Callable[[Context], None], context: Context, seconds: int, obstacles: list[str]
+) -> dict[str, Any]:
+    """Never raises for a check's failure. The timeout unwinds it, which ends its processes."""
+
+    def time_out(*_: object) -> None:
+        raise Failure(f"timed out after {seconds} s")
+
+    result: dict[str, Any] = {"status": "passed"}
+    began = time.monotonic()
+    signal.signal(signal.SIGALRM, time_out)
+    signal.alarm(seconds)
+    try:
+        check(context)
+    except Failure as failure:
+        result = {"status": "failed", "reason": str(failure), "stderr": failure.stderr[-20_000:]}
+        if obstacles and isinstance(failure, Refusal | MissingSource):
+            result.update(status="could not run", obstacles=obstacles)
+    except Exception as error:
+        result = {"status": "failed", "reason": repr(error), "stderr": traceback.format_exc()}
+    finally:
+        signal.alarm(0)
+    return {**result, "seconds": round(time.monotonic() - began, 1), "figures": context.figures}
+
+
+def show(name: str, result: dict[str, Any]) -> None:
+    print(f"{name}: {result['status']} ({result['seconds']} s)")
+    details = [result["figures"].get("summary"), result.get("reason"), *result.get("obstacles", [])]
+    for text in filter(None, [*details, result.get("stderr", "")[-2000:].strip()]):
+        print(textwrap.indent(text, "    "))
+    sys.stdout.flush()
+
+
+def finite(value: Any) -> Any:
+    """JSON has no infinity."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
+    parser.add_argument(
+        "--short", action="store_true", help="few rounds; timings are reported but not judged"
+    )
+    arguments = parser.parse_args()
+    output: Path = arguments.output
+    try:
+        output.touch(exist_ok=False)
+    except OSError as error:
+        parser.error(f"cannot create {output}: {error.strerror}; name a new file with --output")
+    # So that being told to end also ends the jobs.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    systrace = Systrace(Path(__file__).resolve().with_name("systrace"))
+    about = host.describe(systrace.binary)
+    results: dict[str, Any] = {}
+    record = {"host": about, "short": arguments.short, "finished": False, "checks": results}
+    for check, seconds in CHECKS:
+        # The short form runs on busy machines, where a limit should catch only a hang.
+        seconds = HANG_SECONDS if arguments.short else seconds
+        context = Context(systrace, arguments.short, time.monotonic() + seconds)
+        results[check.__name__] = result = run_check(check, context, seconds, about["obstacles"])
+        show(check.__name__, result)
+        if check is pytorch:
+            about.update({it: context.figures.get(it) for it in ("device", "torch", "simulated")})
+        record["finished"] = len(results) == len(CHECKS)
+        output.write_text(json.dumps(finite(record), indent=2) + "\n")
+
+    if about["simulated"]:
+        print("The GPU is SIMULATED: these figures leave out a real driver's and CUPTI's cost.")
+    passed = sum(result["status"] == "passed" for result in results.values())
+    print(f"The results are in {output}\ngpu-check: {passed} passed, {len(CHECKS) - passed} failed")
+    return 0 if passed == len(CHECKS) else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)
