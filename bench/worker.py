@@ -15,7 +15,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from bench import models
@@ -72,8 +71,9 @@ def count_events(profiler: Any) -> dict[str, int]:
     """Reads the raw events, as `profiler.events()` takes many times longer than the run."""
     ops = kernels = 0
     for event in profiler.profiler.kineto_results.events():
-        if event.device_type() != DeviceType.CUDA:
+        if event.device_type().name != "CUDA":
             ops += event.name().startswith("aten::")
+        # The device also shows copies and annotations, which PyTorch 2.4 tells apart only by name.
         elif not event.name().startswith(("Memcpy", "Memset", "Optimizer.")):
             kernels += 1
     return {"ops": ops, "kernels": kernels}
