@@ -14,13 +14,16 @@ SELECT (SELECT max(end_ns) FROM processes) AS closed_ns,
      + (SELECT count(*) FROM kernels) + (SELECT count(*) FROM copies) AS events
 """
 STEPS = """
-SELECT step, coalesce(ops, 0) AS ops, coalesce(kernels, 0) AS kernels,
-       coalesce(attributed, 0) AS attributed
-FROM steps
-LEFT JOIN (SELECT step, count(*) AS ops FROM ops WHERE kind = 'op' GROUP BY step) o USING (step)
-LEFT JOIN (SELECT step, count(*) AS kernels, count(call_id + op_id) AS attributed
-           FROM kernels GROUP BY step) k USING (step)
-ORDER BY step
+SELECT s.step, coalesce(o.total, 0) AS ops, coalesce(k.total, 0) AS kernels,
+       coalesce(k.attributed, 0) AS attributed
+FROM steps s
+LEFT JOIN (SELECT step, count(*) AS total FROM ops WHERE kind = 'op' GROUP BY step) o
+       ON o.step = s.step
+LEFT JOIN (SELECT step, count(*) AS total,
+                  count(CASE WHEN call_id IS NOT NULL THEN op_id END) AS attributed
+           FROM kernels GROUP BY step) k
+       ON k.step = s.step
+ORDER BY s.step
 """
 MISSING = "SELECT source, note FROM sources WHERE start_ns IS NULL"
 LOSSES = 'SELECT source, reason, sum("count") AS total FROM losses GROUP BY source, reason'
