@@ -18,9 +18,9 @@ LONG_CAPTURE = 10
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="cargo xtask bench", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=16, help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=20, help="default: %(default)s")
     parser.add_argument(
-        "--seconds", type=float, default=0.75, help="length of a window (default: %(default)s)"
+        "--seconds", type=float, default=0.5, help="length of a window (default: %(default)s)"
     )
     parser.add_argument(
         "--workload", choices=[workload.name for workload in WORKLOADS], help="default: all"

@@ -1,13 +1,15 @@
 """Starts and drives a job. This side never imports PyTorch."""
 
 import json
+import os
 import select
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -23,8 +25,8 @@ HANG_SECONDS = 300
 SETTLE_SECONDS = 0.05
 
 
-def command(workload: Workload) -> list[str]:
-    return [sys.executable, "-m", "bench.worker", workload.model, workload.device]
+class Ended(Failure):
+    """The job, or its launcher, exited or was killed."""
 
 
 @dataclass
@@ -51,30 +53,42 @@ class Run:
 class Job:
     """A warmed-up job in a process of its own, which ends with the `with` block."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, launcher: Sequence[str] = ()) -> None:
         self.workload = workload
+        self._launcher = launcher
         self.about: dict[str, str] = {}
 
     def __enter__(self) -> "Job":
-        self._log = tempfile.TemporaryFile("a+", errors="replace")
+        self._log = tempfile.NamedTemporaryFile("a")
+        worker = [sys.executable, "-m", "bench.worker", self.workload.model, self.workload.device]
         self._process = subprocess.Popen(
-            command(self.workload),
+            [*self._launcher, *worker],
             cwd=FOLDER,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             bufsize=0,
+            # A group of its own, so that a launcher and its job end together.
+            start_new_session=True,
         )
         self._received = b""
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        self._process.kill()
-        self._process.communicate()
-        with self._log:
-            self._log.seek(0)
-            if isinstance(error, Failure) and (said := self._log.read()):
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        with self._process, self._log:
+            if isinstance(error, Failure) and (said := self.stderr()):
                 error.stderr += f"\nJob {self.pid} said:\n{said}"
+
+    def stderr(self) -> str:
+        return Path(self._log.name).read_text(errors="replace")
+
+    def finish(self) -> None:
+        """Lets the job, and so its launcher, exit by itself."""
+        self._process.communicate(timeout=HANG_SECONDS)
+        if self._process.returncode != 0:
+            raise self._death()
 
     @property
     def pid(self) -> int:
@@ -129,4 +143,4 @@ class Job:
         return message
 
     def _death(self) -> Failure:
-        return Failure(f"the job ended with status {self._process.wait()}")
+        return Ended(f"the job ended with status {self._process.wait()}")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import threading
 import time
@@ -11,10 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench import job
 from bench.failure import Failure, require
+from bench.job import HANG_SECONDS, Ended, Job
+from bench.plan import Workload
 
 WINDOW_OPENS = "systrace: recording"
+ERROR = "systrace: error:"
 
 
 class Refusal(Failure):
@@ -46,7 +47,7 @@ class Systrace:
             stderr=subprocess.PIPE,
             errors="replace",
         ) as process:
-            watchdog = threading.Timer(seconds + job.HANG_SECONDS, process.kill)
+            watchdog = threading.Timer(seconds + HANG_SECONDS, process.kill)
             watchdog.start()
             try:
                 return watch(process, began, seconds)
@@ -54,26 +55,20 @@ class Systrace:
                 watchdog.cancel()
                 process.kill()
 
-    def launch(self, command: Sequence[str], trace: Path) -> str:
+    def launch(self, workload: Workload, seconds: float, trace: Path) -> str:
         """Traces a job from start to exit, and returns the standard error of both."""
-        with subprocess.Popen(
-            [str(self.binary), "-o", str(trace), "--", *command],
-            cwd=job.FOLDER,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            errors="replace",
-            start_new_session=True,
-        ) as process:
+        with Job(workload, [str(self.binary), "-o", str(trace), "--"]) as job:
             try:
-                _, said = process.communicate()
-            except BaseException:
-                os.killpg(process.pid, signal.SIGKILL)
+                job.wait_until_warm()
+            except Ended as ended:
+                if ERROR in job.stderr():
+                    raise Refusal("systrace did not run the job") from ended
                 raise
-        if process.returncode != 0:
-            kind = Failure if WINDOW_OPENS in said or process.returncode < 0 else Refusal
-            raise kind(f"systrace and its job ended with status {process.returncode}", said)
-        return said
+            while WINDOW_OPENS not in job.stderr():
+                job.train(seconds)
+            job.train(seconds)
+            job.finish()
+            return job.stderr()
 
     def sql(self, trace: Path, query: str) -> list[dict[str, Any]]:
         done = subprocess.run(
@@ -81,7 +76,7 @@ class Systrace:
             env=off_the_simulator(),
             capture_output=True,
             errors="replace",
-            timeout=job.HANG_SECONDS,
+            timeout=HANG_SECONDS,
         )
         require(done.returncode == 0, f"systrace could not answer `{query}`", done.stderr)
         rows: list[dict[str, Any]] = json.loads(done.stdout)

@@ -1,8 +1,8 @@
-"""The job's own process: `python -m bench.worker MODEL DEVICE [STEPS]`.
+"""The job's own process: `python -m bench.worker MODEL DEVICE`.
 
-With STEPS it trains that long and exits. Without, it is driven by lines of JSON (see job.py): a
-request starts it training, and the next line stops it and fetches the times. In between it
-sleeps, so that other jobs have the machine, and it exits when its input closes.
+It is driven by lines of JSON (see job.py): a request starts it training, and the next line stops
+it and fetches the times. In between it sleeps, so that other jobs have the machine, and it exits
+when its input closes.
 """
 
 import gc
@@ -79,15 +79,14 @@ def count_events(profiler: Any) -> dict[str, int]:
     return {"ops": ops, "kernels": kernels}
 
 
-def main(model: str, device: str, steps: str | None = None) -> None:
+def main(model: str, device: str) -> None:
     torch.manual_seed(0)
     step = getattr(models, model)(device)
-    for _ in range(int(steps or WARM_UP_STEPS)):
+    for _ in range(WARM_UP_STEPS):
         step()
-    if steps is None:
-        # A full collection over PyTorch's own objects would spoil whichever window it fell in.
-        gc.freeze()
-        Worker(step, device).serve()
+    # A full collection over PyTorch's own objects would spoil whichever window it fell in.
+    gc.freeze()
+    Worker(step, device).serve()
 
 
 if __name__ == "__main__":

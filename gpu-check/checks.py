@@ -8,7 +8,7 @@ from typing import Any
 
 import join
 
-from bench import job, report
+from bench import report
 from bench.audit import LEAST_ATTRIBUTED, audit
 from bench.bootstrap import median_of
 from bench.failure import require
@@ -18,7 +18,6 @@ from bench.rounds import experiment, scratch_path, traced_window
 from bench.systrace import Systrace
 
 WINDOW_SECONDS = 1.0
-LAUNCHED_STEPS = 50
 # The lasting slowdown that the whole confidence interval must exceed for a failure.
 RESIDUE_ALLOWED = 0.02
 
@@ -68,8 +67,7 @@ def late_attach(context: Context) -> None:
 def launch(context: Context) -> None:
     """`systrace -- COMMAND` gives a whole trace. It needs no ptrace."""
     with scratch_path("trace") as trace:
-        said = context.systrace.launch([*job.command(TRANSFORMER), str(LAUNCHED_STEPS)], trace)
-        context.figures["stderr"] = said
+        context.figures["stderr"] = context.systrace.launch(TRANSFORMER, WINDOW_SECONDS, trace)
         # The first step also makes the optimizer's state.
         contents = audit(context.systrace, trace, TRANSFORMER.device, skip_steps=1)
     context.figures.update(asdict(contents))
