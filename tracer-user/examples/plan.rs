@@ -1,0 +1,33 @@
+//! Prints where a library would be probed, for checking a new PyTorch or CUDA release.
+
+use std::fs::File;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use tracer_user::job::LibraryKind;
+use tracer_user::probes::plan::{Scope, plan};
+
+fn main() -> Result<()> {
+    let path = std::env::args().nth(1).context("usage: plan LIBRARY")?;
+    let kind = LibraryKind::of(path.as_ref()).context("systrace does not probe this library")?;
+    let started = Instant::now();
+    let plan = plan(&File::open(path)?, kind, Scope::Everything)?;
+    eprintln!(
+        "planned {} functions in {:?}",
+        plan.functions.len(),
+        started.elapsed()
+    );
+    for function in &plan.functions {
+        let sites = function.sites.iter().map(|site| {
+            let cost = if site.emulated { "" } else { " (stepped)" };
+            format!("{:?} {:#x}{cost}", site.action, site.file_offset)
+        });
+        println!(
+            "{:?}: {}",
+            function.role,
+            sites.collect::<Vec<_>>().join(", ")
+        );
+    }
+    plan.gaps.iter().for_each(|gap| eprintln!("{gap}"));
+    Ok(())
+}

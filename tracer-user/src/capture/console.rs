@@ -1,0 +1,70 @@
+//! What a capture says on stderr: messages, and one line of live progress on a terminal.
+
+use std::time::Duration;
+
+use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use tracer_store::Progress;
+
+pub struct Console(ProgressBar);
+
+impl Console {
+    pub fn new(show_progress: bool) -> Self {
+        let target = if show_progress {
+            ProgressDrawTarget::stderr_with_hz(8)
+        } else {
+            ProgressDrawTarget::hidden()
+        };
+        let style = ProgressStyle::with_template("{spinner} {wide_msg}");
+        let style = style.expect("the template is valid");
+        Self(ProgressBar::with_draw_target(None, target).with_style(style))
+    }
+
+    pub fn say(&self, message: &str) {
+        self.0.suspend(|| say(message));
+    }
+
+    pub fn status(&self, status: impl Into<String>) {
+        self.0.set_message(status.into());
+        self.0.tick();
+    }
+
+    pub fn progress(&self, elapsed: Duration, so_far: &Progress) {
+        let counts = [
+            (so_far.steps, "steps"),
+            (so_far.ops, "ops"),
+            (so_far.calls, "CUDA calls"),
+            (so_far.kernels, "kernels"),
+            (so_far.lost, "lost"),
+        ];
+        let counts = counts.iter().filter(|(count, _)| *count > 0);
+        let counts = counts.map(|(count, what)| format!("{} {what}, ", HumanCount(*count)));
+        self.status(format!(
+            "{:.1} s: {}{} written",
+            elapsed.as_secs_f64(),
+            counts.collect::<String>(),
+            HumanBytes(so_far.bytes)
+        ));
+    }
+}
+
+impl Drop for Console {
+    fn drop(&mut self) {
+        self.0.finish_and_clear();
+    }
+}
+
+/// Messages quote the job's paths and arguments, which must not drive the terminal. A closed
+/// stderr is no reason to abandon a capture.
+pub fn say(message: &str) {
+    use std::io::Write;
+    let mut line = String::from("systrace: ");
+    for character in message.chars() {
+        if character.is_control() && character != '\n' {
+            line.extend(character.escape_default());
+        } else {
+            line.push(character);
+        }
+    }
+    line.push('\n');
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}

@@ -1,0 +1,62 @@
+//! Keeps the trace and the user told of the same things about each source.
+
+use tracer_store::{Recorder, Source};
+
+use super::console::Console;
+use crate::clock::Clock;
+
+pub struct Ledger {
+    pub recorder: Recorder,
+    pub console: Console,
+    pub clock: Clock,
+    /// Every source that has been live, whether or not it still is.
+    started: Vec<Source>,
+    noted: Vec<Source>,
+    said: Vec<String>,
+}
+
+impl Ledger {
+    pub fn new(recorder: Recorder, console: Console) -> Self {
+        Self {
+            recorder,
+            console,
+            clock: Clock::start(),
+            started: Vec::new(),
+            noted: Vec::new(),
+            said: Vec::new(),
+        }
+    }
+
+    pub fn live(&mut self, source: Source, time_ns: i64) {
+        if !self.started.contains(&source) {
+            self.started.push(source);
+            self.recorder.source_live(source, time_ns);
+        }
+    }
+
+    pub fn has_started(&self, source: Source) -> bool {
+        self.started.contains(&source)
+    }
+
+    pub fn has_any_source(&self) -> bool {
+        !self.started.is_empty()
+    }
+
+    /// Notes that a source is missing or reduced, and warns of it once.
+    pub fn warn(&mut self, source: Source, note: &str) {
+        self.noted.push(source);
+        self.recorder.source_note(source, note);
+        if !self.said.iter().any(|said| said == note) {
+            self.console.say(&format!("warning: {note}"));
+            self.said.push(note.to_owned());
+        }
+    }
+
+    /// Gives the reason for a source that never started, unless it has one already.
+    pub fn explain_absence(&mut self, source: Source, note: &str) {
+        if !self.has_started(source) && !self.noted.contains(&source) {
+            self.noted.push(source);
+            self.recorder.source_note(source, note);
+        }
+    }
+}

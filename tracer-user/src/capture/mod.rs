@@ -1,0 +1,184 @@
+//! Captures a running process, or one that it launches, into a trace.
+
+mod console;
+mod device;
+mod interrupt;
+mod ledger;
+mod session;
+mod watch;
+
+use std::ffi::OsString;
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use tracer_store::{Process, Recorder, Source};
+
+use self::console::Console;
+pub use self::console::say;
+use self::device::Device;
+use self::interrupt::Interrupt;
+use self::ledger::Ledger;
+use self::session::Session;
+use crate::job::{Job, LibraryKind};
+use crate::probes::Probes;
+use crate::sidecar::Sidecar;
+
+pub struct Options {
+    pub output: PathBuf,
+    pub duration: Option<Duration>,
+    /// Whether the sidecar may enter the job.
+    pub inject: bool,
+    /// Attach as on a kernel without `uprobe_multi`.
+    pub single_links: bool,
+}
+
+/// Captures a running process. The trace is complete when this succeeds.
+pub fn attach(pid: u32, options: &Options) -> Result<()> {
+    let interrupt = Interrupt::catch()?;
+    let job = Arc::new(Job::open(pid)?);
+    refuse_existing_output(options)?;
+    let libraries = job.libraries()?;
+    if !libraries.iter().any(|it| it.kind.is_traceable()) {
+        return Err(nothing_to_trace(&job));
+    }
+    let has_driver = libraries
+        .iter()
+        .any(|it| it.kind == LibraryKind::CudaDriver);
+    let probes = load_probes(options, has_driver)?;
+    let why_no_probes = probes.as_ref().err().map(|error| format!("{error:#}"));
+
+    let device = if options.inject {
+        Device::on_demand()
+    } else {
+        Device::off()
+    };
+    let ledger = open_ledger(&job, options, true)?;
+    let mut session = Session::new(job, ledger, probes, device);
+    session.arrive(&libraries, &interrupt)?;
+    if interrupt.is_raised() {
+        session.discard();
+        bail!("interrupted before recording began, so there is no trace");
+    }
+    if !session.has_any_source() {
+        session.discard();
+        let reason = why_no_probes.unwrap_or("the warnings above say why".into());
+        bail!("nothing can be recorded from process {pid}: {reason}");
+    }
+    session.record(libraries, options.duration, &interrupt)?;
+    session.finish()
+}
+
+/// A launched job, which may still be running, and how its capture went.
+pub struct Launched {
+    pub child: Child,
+    pub capture: Result<()>,
+}
+
+/// Starts a command and captures it. This fails only if the command was not started.
+pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> Result<Launched> {
+    let interrupt = Interrupt::catch()?;
+    refuse_existing_output(options)?;
+    refuse_unwritable_output(options)?;
+    let probes = load_probes(options, true)?;
+    let mut command = Command::new(program);
+    command.args(arguments);
+    let sidecar = options
+        .inject
+        .then(|| Sidecar::for_launch(&mut command))
+        .transpose()?;
+    let child = command.spawn().map_err(|error| {
+        anyhow!(
+            "cannot run {}: {error}. Check its path, as sudo resets PATH",
+            program.display()
+        )
+    })?;
+
+    let device = sidecar.map_or_else(Device::off, |mut sidecar| {
+        sidecar.launched(child.id());
+        Device::launched(sidecar)
+    });
+    let capture = Job::open(child.id()).and_then(|job| {
+        // A progress line would tangle with what the job prints.
+        let ledger = open_ledger(&job, options, !std::io::stdout().is_terminal())?;
+        let why_no_probes = probes.as_ref().err().map(|error| format!("{error:#}"));
+        let mut session = Session::new(Arc::new(job), ledger, probes, device);
+        session.record(Vec::new(), options.duration, &interrupt)?;
+        if session.has_any_source() {
+            return session.finish();
+        }
+        session.discard();
+        let reason = why_no_probes.unwrap_or(
+            "it did not load libtorch or use CUDA. Its children are not followed, so launch \
+             Python itself, or attach to a worker with --pid"
+                .into(),
+        );
+        bail!("nothing was recorded from {}: {reason}", program.display())
+    });
+    Ok(Launched { child, capture })
+}
+
+/// The outer error is for when the sidecar could not go on alone either.
+fn load_probes(options: &Options, may_use_gpu: bool) -> Result<Result<Probes>> {
+    match Probes::load(options.single_links) {
+        Err(error) if !(options.inject && may_use_gpu) => Err(error),
+        probes => Ok(probes),
+    }
+}
+
+fn open_ledger(job: &Job, options: &Options, show_progress: bool) -> Result<Ledger> {
+    let host = nix::sys::utsname::uname()?;
+    let process = Process {
+        rank: 0,
+        pid: job.pid(),
+        host: host.nodename().to_string_lossy().into_owned(),
+        command: job.command(),
+    };
+    let recorder = Recorder::create(&options.output, process)?;
+    let mut ledger = Ledger::new(recorder, Console::new(show_progress));
+    if !options.inject {
+        let note = "--no-inject was given: leave it out to record kernels and copies";
+        ledger.explain_absence(Source::Cupti, note);
+    }
+    Ok(ledger)
+}
+
+fn refuse_existing_output(options: &Options) -> Result<()> {
+    if options.output.symlink_metadata().is_ok() {
+        bail!(
+            "{} already exists: choose another path with -o, or remove it",
+            options.output.display()
+        );
+    }
+    Ok(())
+}
+
+/// The trace needs the job's pid, but a bad path should be known before the job starts.
+fn refuse_unwritable_output(options: &Options) -> Result<()> {
+    let output = &options.output;
+    std::fs::create_dir(output)
+        .and_then(|()| std::fs::remove_dir(output))
+        .with_context(|| {
+            format!(
+                "cannot create {}: choose another path with -o",
+                output.display()
+            )
+        })
+}
+
+fn nothing_to_trace(job: &Job) -> anyhow::Error {
+    let workers = job.traceable_descendants();
+    let workers: Vec<_> = workers.iter().map(|pid| format!("--pid {pid}")).collect();
+    let remedy = if workers.is_empty() {
+        "pass the pid of the process that runs the model, or start it with `systrace -o TRACE -- COMMAND`".into()
+    } else {
+        format!("its children have, so try {}", workers.join(" or "))
+    };
+    anyhow!(
+        "process {} has loaded neither libtorch nor CUDA: {remedy}",
+        job.pid()
+    )
+}

@@ -1,0 +1,244 @@
+//! One capture, from waiting for its sources to the finished trace.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use tracer_store::Source;
+
+use super::device::Device;
+use super::interrupt::Interrupt;
+use super::ledger::Ledger;
+use super::watch::{Found, Watcher};
+use crate::clock::Window;
+use crate::job::{Job, Library, LibraryKind};
+use crate::probes::Probes;
+use crate::probes::plan::Scope;
+
+/// Hits do not wake the collector, as that would cost the job's threads; it looks this often.
+const POLL: Duration = Duration::from_millis(10);
+const CUPTI_START_LIMIT: Duration = Duration::from_secs(60);
+const CUPTI_LEAVE_LIMIT: Duration = Duration::from_secs(20);
+
+const SINGLE_LINKS: &str = "this kernel lacks working uprobe_multi links, so single links record \
+    only the commonest operators and CUDA calls: Linux 6.10 or later records them all";
+
+pub struct Session {
+    job: Arc<Job>,
+    ledger: Ledger,
+    probes: Option<Probes>,
+    device: Device,
+    window: Window,
+    job_exited: bool,
+}
+
+impl Session {
+    /// `probes` is an error where eBPF is not to be had. The other source then goes on alone.
+    pub fn new(job: Arc<Job>, mut ledger: Ledger, probes: Result<Probes>, device: Device) -> Self {
+        let note = match &probes {
+            Ok(probes) if probes.scope() == Scope::Everything => None,
+            Ok(_) => Some(SINGLE_LINKS.to_owned()),
+            Err(error) => Some(format!("no operators or steps: {error:#}")),
+        };
+        if let Some(note) = note {
+            ledger.warn(Source::Ops, &note);
+            ledger.warn(Source::CudaCalls, &note);
+        }
+        Self {
+            job,
+            ledger,
+            probes: probes.ok(),
+            device,
+            window: Window {
+                start_ns: i64::MAX,
+                end_ns: i64::MAX,
+            },
+            job_exited: false,
+        }
+    }
+
+    /// Brings in every source that these libraries allow, and waits until each is live.
+    pub fn arrive(&mut self, libraries: &[Library], interrupt: &Interrupt) -> Result<()> {
+        self.ledger.console.status("attaching");
+        if libraries
+            .iter()
+            .any(|it| it.kind == LibraryKind::CudaDriver)
+        {
+            self.device.driver_loaded(self.job.pid());
+        }
+        for library in libraries {
+            self.adopt(Found::plan(library.clone(), self.scope()));
+        }
+        let waiting = Instant::now();
+        while self.device.is_starting() && !interrupt.is_raised() && !self.job_exited {
+            if waiting.elapsed() > CUPTI_START_LIMIT {
+                let note = "CUPTI had not started after a minute, so recording began without it";
+                self.ledger.warn(Source::Cupti, note);
+                break;
+            }
+            self.ledger
+                .console
+                .status("waiting for CUPTI to start, which can take 15 s");
+            self.step()?;
+        }
+        Ok(())
+    }
+
+    pub fn has_any_source(&self) -> bool {
+        self.ledger.has_any_source()
+    }
+
+    /// Records until the duration is up, the user interrupts or the job exits.
+    pub fn record(
+        &mut self,
+        known: Vec<Library>,
+        duration: Option<Duration>,
+        interrupt: &Interrupt,
+    ) -> Result<()> {
+        if let Some(probes) = &mut self.probes {
+            match self.job.namespace() {
+                Ok(namespace) => probes.start(namespace)?,
+                Err(_) if self.job.exits_within(POLL) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        self.window.start_ns = self.ledger.clock.now();
+        self.ledger.recorder.begin(self.window.start_ns);
+        let watcher = Watcher::start(Arc::clone(&self.job), known, self.scope());
+
+        let mut since_ns = None;
+        while !interrupt.is_raised() && !self.job_exited {
+            while let Some(found) = watcher.next() {
+                self.adopt(found);
+            }
+            let now_ns = self.ledger.clock.now();
+            if since_ns.is_none() && self.has_any_source() {
+                since_ns = Some(now_ns);
+                self.announce(duration);
+            }
+            if let Some(since_ns) = since_ns {
+                // The duration is that of whole data, so it starts again when CUPTI joins late.
+                let whole_ns = since_ns.max(self.device.live_since_ns.unwrap_or(0));
+                let elapsed = Duration::from_nanos((now_ns - whole_ns).max(0) as u64);
+                let grace = if self.device.is_starting() {
+                    CUPTI_START_LIMIT
+                } else {
+                    Duration::ZERO
+                };
+                if duration.is_some_and(|duration| elapsed >= duration.saturating_add(grace)) {
+                    break;
+                }
+                self.ledger
+                    .console
+                    .progress(elapsed, &self.ledger.recorder.progress());
+            }
+            self.step()?;
+        }
+        Ok(())
+    }
+
+    /// Leaves the job and completes the trace.
+    pub fn finish(mut self) -> Result<()> {
+        self.window.end_ns = self.ledger.clock.now();
+        self.ledger.recorder.end(self.window.end_ns);
+        if let Some(probes) = &mut self.probes {
+            probes.stop()?;
+        }
+        self.device.stop();
+        let leaving = Instant::now();
+        loop {
+            self.ledger.console.status("detaching");
+            let idle = !self.step()?;
+            if idle && (self.device.is_over() || self.job_exited) {
+                break;
+            }
+            if leaving.elapsed() > CUPTI_LEAVE_LIMIT {
+                let note = "CUPTI did not hand over its last records in time, so kernels near the \
+                    end may be missing: check whether the job is stopped or hung";
+                self.ledger.warn(Source::Cupti, note);
+                break;
+            }
+        }
+        for (source, note) in [
+            (Source::Ops, "the job has not loaded libtorch"),
+            (Source::CudaCalls, "the job has not loaded CUDA"),
+            (Source::Cupti, "the job has not used a GPU"),
+        ] {
+            self.ledger.explain_absence(source, note);
+        }
+        self.ledger.recorder.finish()?;
+        Ok(())
+    }
+
+    /// Removes a trace that holds nothing.
+    pub fn discard(self) {
+        self.ledger.recorder.discard();
+    }
+
+    fn scope(&self) -> Option<Scope> {
+        self.probes.as_ref().map(Probes::scope)
+    }
+
+    fn announce(&self, duration: Option<Duration>) {
+        let until = duration.map_or("until Ctrl-C or its exit".to_owned(), |duration| {
+            format!("for {}", humantime::format_duration(duration))
+        });
+        self.ledger
+            .console
+            .say(&format!("recording process {} {until}", self.job.pid()));
+    }
+
+    /// Probes a library. One that cannot be probed costs only what it would have shown.
+    fn adopt(&mut self, Found { library, planned }: Found) {
+        if library.kind == LibraryKind::CudaDriver {
+            self.device.driver_loaded(self.job.pid());
+        }
+        let (Some(probes), Some(planned)) = (&mut self.probes, planned) else {
+            return;
+        };
+        let source = match library.kind {
+            LibraryKind::Torch | LibraryKind::CxxRuntime => Source::Ops,
+            LibraryKind::CudaRuntime | LibraryKind::CudaDriver => Source::CudaCalls,
+        };
+        let attached = planned.and_then(|(file, plan)| {
+            let names = self.ledger.recorder.names();
+            probes
+                .attach(&self.job, &file, &plan, names)
+                .context("the kernel refused")?;
+            Ok(plan)
+        });
+        match attached {
+            Ok(plan) => {
+                if library.kind.is_traceable() && !plan.functions.is_empty() {
+                    self.ledger.live(source, self.ledger.clock.now());
+                }
+                plan.gaps
+                    .iter()
+                    .for_each(|gap| self.ledger.warn(source, gap));
+            }
+            Err(_) if self.job.exits_within(Duration::ZERO) => {}
+            Err(error) => {
+                let note = format!("{} is not probed: {error:#}", library.path.display());
+                self.ledger.warn(source, &note);
+            }
+        }
+    }
+
+    /// Moves what has arrived into the trace, then rests unless more is waiting. Returns whether
+    /// another step is due at once, as it is when the job has just exited.
+    fn step(&mut self) -> Result<bool> {
+        let ledger = &mut self.ledger;
+        let (mut watermark_ns, mut more) = (ledger.clock.now(), false);
+        if let Some(probes) = &mut self.probes {
+            let drained = probes.drain(&ledger.clock, self.window, &mut ledger.recorder)?;
+            (watermark_ns, more) = (drained.watermark_ns, drained.more);
+        }
+        more |= self.device.poll(ledger);
+        ledger.recorder.advance(watermark_ns)?;
+        let exited_before = self.job_exited;
+        self.job_exited = self
+            .job
+            .exits_within(if more { Duration::ZERO } else { POLL });
+        Ok(more || self.job_exited != exited_before)
+    }
+}

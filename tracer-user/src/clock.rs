@@ -1,0 +1,62 @@
+//! The trace's clock: Unix time as it stood when the capture began, running on monotonically.
+
+use nix::time::{ClockId, clock_gettime};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    /// The wall clock less `CLOCK_MONOTONIC`. NTP slews both alike; only a step changes this.
+    offset_ns: i64,
+}
+
+impl Clock {
+    pub fn start() -> Self {
+        Self {
+            offset_ns: measure_offset(),
+        }
+    }
+
+    pub fn now(&self) -> i64 {
+        read(ClockId::CLOCK_MONOTONIC) + self.offset_ns
+    }
+
+    pub fn since_epoch(&self, monotonic_ns: u64) -> i64 {
+        monotonic_ns as i64 + self.offset_ns
+    }
+
+    /// How far the wall clock, which CUPTI reads, has been stepped since the start.
+    pub fn wall_step_ns(&self) -> i64 {
+        const NOISE_NS: i64 = 100_000;
+        let step = measure_offset() - self.offset_ns;
+        if step.abs() > NOISE_NS { step } else { 0 }
+    }
+}
+
+/// The stretch of time that a capture records.
+#[derive(Clone, Copy, Debug)]
+pub struct Window {
+    pub start_ns: i64,
+    /// `i64::MAX` until the window closes.
+    pub end_ns: i64,
+}
+
+impl Window {
+    pub fn contains(self, time_ns: i64) -> bool {
+        (self.start_ns..self.end_ns).contains(&time_ns)
+    }
+}
+
+/// Takes the tightest of a few readings, in case the thread is preempted in one.
+fn measure_offset() -> i64 {
+    let readings = [(); 5].map(|()| {
+        let before = read(ClockId::CLOCK_MONOTONIC);
+        let wall = read(ClockId::CLOCK_REALTIME);
+        let spread = read(ClockId::CLOCK_MONOTONIC) - before;
+        (spread, wall - before - spread / 2)
+    });
+    readings.into_iter().min().map_or(0, |(_, offset)| offset)
+}
+
+fn read(clock: ClockId) -> i64 {
+    let time = clock_gettime(clock).expect("Linux has this clock");
+    time.tv_sec() * 1_000_000_000 + time.tv_nsec()
+}

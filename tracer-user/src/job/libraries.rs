@@ -1,0 +1,138 @@
+//! Finds libraries through the job's own mappings, since its paths may mean nothing to us: it can
+//! be in a container, and a file can have been deleted or replaced since it was loaded.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LibraryKind {
+    Torch,
+    CudaRuntime,
+    CudaDriver,
+    /// Where exceptions are caught.
+    CxxRuntime,
+}
+
+impl LibraryKind {
+    /// Whether a job with this library has anything to record.
+    pub fn is_traceable(self) -> bool {
+        self != Self::CxxRuntime
+    }
+
+    pub fn of(path: &Path) -> Option<Self> {
+        let file_name = path.file_name()?.as_bytes();
+        // Wheels that bundle a library put a hash in its name: `libcudart-9335f6a2.so.12`.
+        let stem = file_name
+            .split(|&byte| byte == b'.' || byte == b'-')
+            .next()?;
+        Some(match stem {
+            b"libtorch_cpu" => Self::Torch,
+            b"libcudart" => Self::CudaRuntime,
+            b"libcuda" => Self::CudaDriver,
+            b"libstdc++" | b"libc++abi" => Self::CxxRuntime,
+            _ => return None,
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Library {
+    pub kind: LibraryKind,
+    /// As the job sees it.
+    pub path: PathBuf,
+    /// The file's device, as `maps` spells it, and inode.
+    pub identity: (String, u64),
+    pid: u32,
+    addresses: (u64, u64),
+}
+
+impl Library {
+    /// Opens the very file that is mapped.
+    pub fn open(&self) -> Result<File> {
+        let (pid, (start, end)) = (self.pid, self.addresses);
+        let file = open_file(format!("/proc/{pid}/map_files/{start:x}-{end:x}").as_ref());
+        // `map_files` needs CAP_SYS_ADMIN. The path will do if it still leads to the same file.
+        let file = file.or_else(|_| {
+            let relative = self.path.strip_prefix("/").unwrap_or(&self.path);
+            open_file(&Path::new(&format!("/proc/{pid}/root")).join(relative))
+        })?;
+        let metadata = file.metadata()?;
+        ensure!(metadata.is_file(), "it is not a regular file");
+        ensure!(metadata.ino() == self.identity.1, "it has been replaced");
+        Ok(file)
+    }
+}
+
+/// Does not wait, should the path now be a pipe.
+fn open_file(path: &Path) -> std::io::Result<File> {
+    File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)
+}
+
+/// Parses `/proc/PID/maps` as bytes, since one path that is not UTF-8 must not hide the rest.
+pub fn parse(pid: u32, maps: &[u8]) -> Vec<Library> {
+    let mut libraries: Vec<Library> = Vec::new();
+    for library in maps
+        .split(|&byte| byte == b'\n')
+        .filter_map(|line| parse_line(pid, line))
+    {
+        if libraries.iter().all(|it| it.identity != library.identity) {
+            libraries.push(library);
+        }
+    }
+    libraries
+}
+
+fn parse_line(pid: u32, line: &[u8]) -> Option<Library> {
+    let (fields, path) = line.split_at(memchr::memchr(b'/', line)?);
+    let path = Path::new(OsStr::from_bytes(
+        path.strip_suffix(b" (deleted)").unwrap_or(path),
+    ));
+    let kind = LibraryKind::of(path)?;
+    let fields: Vec<&str> = str::from_utf8(fields).ok()?.split_whitespace().collect();
+    let [addresses, permissions, _, device, inode] = fields[..] else {
+        return None;
+    };
+    let (start, end) = addresses.split_once('-')?;
+    let hex = |text| u64::from_str_radix(text, 16).ok();
+    let library = Library {
+        kind,
+        path: path.to_owned(),
+        identity: (device.to_owned(), inode.parse().ok()?),
+        pid,
+        addresses: (hex(start)?, hex(end)?),
+    };
+    permissions.contains('x').then_some(library)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_each_library_once_whatever_its_path() {
+        let maps = b"1000-2000 r--p 00000000 fe:00 7   /a b/libtorch_cpu.so (deleted)\n\
+            2000-3000 r-xp 00001000 fe:00 7   /a b/libtorch_cpu.so (deleted)\n\
+            3000-4000 r-xp 00002000 fe:00 7   /a b/libtorch_cpu.so (deleted)\n\
+            4000-5000 r-xp 00000000 fe:00 8   /\xff/libcudart-9335f6a2.so.12\n\
+            5000-6000 r-xp 00000000 fe:00 9   /lib/libcudadebugger.so.1\n\
+            6000-7000 r-xp 00000000 00:00 0   [vdso]\n";
+        let found = parse(1, maps);
+        let kinds: Vec<_> = found.iter().map(|it| (it.kind, it.addresses.0)).collect();
+        assert_eq!(
+            kinds,
+            [
+                (LibraryKind::Torch, 0x2000),
+                (LibraryKind::CudaRuntime, 0x4000)
+            ]
+        );
+        assert_eq!(found[0].path, Path::new("/a b/libtorch_cpu.so"));
+    }
+}

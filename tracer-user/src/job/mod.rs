@@ -1,0 +1,133 @@
+//! The traced process, seen from outside.
+
+mod libraries;
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use procfs::process::Process;
+
+pub use self::libraries::{Library, LibraryKind};
+
+pub const NEEDS_ROOT: &str = "run systrace as root, with sudo";
+
+/// The job's pid namespace, and its pid there.
+#[derive(Clone, Copy, Debug)]
+pub struct Namespace {
+    pub device: u64,
+    pub inode: u64,
+    pub pid: u32,
+}
+
+/// A process, held by descriptor so that a reused pid is never mistaken for it.
+pub struct Job {
+    pid: u32,
+    pidfd: OwnedFd,
+    process: Process,
+}
+
+impl Job {
+    pub fn open(pid: u32) -> Result<Self> {
+        let missing =
+            || anyhow!("no process has pid {pid}: find the job's with `pgrep -af python`");
+        let process = i32::try_from(pid).ok().and_then(|it| Process::new(it).ok());
+        let process = process.ok_or_else(missing)?;
+        if let Ok(status) = process.status()
+            && status.tgid != status.pid
+        {
+            bail!(
+                "{pid} is a thread: pass its process, `--pid {}`",
+                status.tgid
+            );
+        }
+        let pidfd = pidfd_open(pid).map_err(|error| match error.raw_os_error() {
+            Some(libc::ESRCH) => missing(),
+            _ => anyhow!("cannot hold process {pid} ({error}): systrace needs Linux 5.15 or later"),
+        })?;
+        Ok(Self {
+            pid,
+            pidfd,
+            process,
+        })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    /// Waits up to `timeout` for the job to exit, and tells whether it has.
+    pub fn exits_within(&self, timeout: Duration) -> bool {
+        let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::MAX);
+        let mut exit = [PollFd::new(self.pidfd.as_fd(), PollFlags::POLLIN)];
+        poll(&mut exit, timeout) == Ok(1)
+    }
+
+    pub fn command(&self) -> String {
+        let words = fs::read(format!("/proc/{}/cmdline", self.pid)).unwrap_or_default();
+        String::from_utf8_lossy(&words)
+            .trim_end_matches('\0')
+            .replace('\0', " ")
+    }
+
+    pub fn namespace(&self) -> Result<Namespace> {
+        let file = fs::metadata(format!("/proc/{}/ns/pid", self.pid));
+        let file = file.map_err(|error| self.explain(error))?;
+        let pids = self.process.status().context("the job has exited")?.nspid;
+        let innermost = pids.and_then(|pids| pids.last().copied());
+        // The kernel compares its own encoding of device numbers, not the one that stat gives.
+        let (major, minor) = (libc::major(file.dev()), libc::minor(file.dev()));
+        Ok(Namespace {
+            device: u64::from(major) << 20 | u64::from(minor),
+            inode: file.ino(),
+            pid: innermost.map_or(self.pid, |pid| pid as u32),
+        })
+    }
+
+    /// The libraries worth probing that the job has mapped now.
+    pub fn libraries(&self) -> Result<Vec<Library>> {
+        let maps = fs::read(format!("/proc/{}/maps", self.pid));
+        let maps = maps.map_err(|error| self.explain(error))?;
+        Ok(libraries::parse(self.pid, &maps))
+    }
+
+    /// Descendants that have a traceable library: what a launcher's pid was probably meant for.
+    pub fn traceable_descendants(&self) -> Vec<u32> {
+        let tasks = self.process.tasks().into_iter().flatten().flatten();
+        let children = tasks.flat_map(|task| task.children().unwrap_or_default());
+        let children = children.filter_map(|pid| Self::open(pid).ok());
+        let found = children.flat_map(|child| {
+            let libraries = child.libraries().unwrap_or_default();
+            if libraries.iter().any(|it| it.kind.is_traceable()) {
+                vec![child.pid]
+            } else {
+                child.traceable_descendants()
+            }
+        });
+        found.collect()
+    }
+
+    fn explain(&self, error: io::Error) -> anyhow::Error {
+        let pid = self.pid;
+        match error.kind() {
+            ErrorKind::PermissionDenied => {
+                anyhow!("no permission to inspect process {pid}: {NEEDS_ROOT}")
+            }
+            _ => anyhow!("cannot inspect process {pid}, which may have exited: {error}"),
+        }
+    }
+}
+
+fn pidfd_open(pid: u32) -> io::Result<OwnedFd> {
+    // SAFETY: the call takes no pointers.
+    let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };
+    if fd < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the kernel has just given us this descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
+}

@@ -1,0 +1,211 @@
+//! Turns raw hits into spans that open and close.
+//!
+//! Stacks grow down, so a function is over once its thread is seen at or above the stack pointer
+//! that it was entered with. That closes what an exception unwound, and repairs a lost exit.
+
+use rustc_hash::FxHashMap;
+use tracer_common::probe::{Action, Hit, NAME_BYTES};
+use tracer_store::event::{CallClass, Ending, HostEvent, NameId, SpanKind, SpanToken, Tid};
+use tracer_store::names::Names;
+
+use super::operators;
+use super::plan::Role;
+use super::ranges::Ranges;
+
+/// Runtime launches in a row that must reach the driver's probe before theirs is given up.
+const PROOF_OF_DRIVER: u32 = 32;
+/// Idle threads are forgotten when there are more than this many.
+const MAX_THREADS: usize = 4096;
+
+/// Where events and losses go.
+pub trait Sink {
+    fn names(&mut self) -> &mut Names;
+    fn event(&mut self, event: HostEvent);
+    fn lost(&mut self, reason: &'static str);
+}
+
+struct Frame {
+    stack_pointer: u64,
+    function: u32,
+    /// Absent for a boxed operator that is not recorded, whose exit still has to match.
+    token: Option<SpanToken>,
+}
+
+#[derive(Default)]
+struct Thread {
+    /// Outermost first.
+    frames: Vec<Frame>,
+    /// The stack pointer of the frame that has just returned. Its other exit sites may yet fire.
+    just_returned: u64,
+    /// The runtime call that was the thread's last hit, with its stack pointer.
+    runtime_call: Option<(CallClass, u64)>,
+}
+
+#[derive(Default)]
+pub struct Frames {
+    functions: Vec<Role<NameId>>,
+    threads: FxHashMap<Tid, Thread>,
+    ranges: Ranges,
+    last_token: u64,
+    nested_launches: u32,
+}
+
+impl Frames {
+    /// Returns the number by which hits will name the function.
+    pub fn add_function(&mut self, role: Role<NameId>) -> u32 {
+        self.functions.push(role);
+        self.functions.len() as u32 - 1
+    }
+
+    /// Whether the driver's probes are known to see the runtime's launches too.
+    pub fn driver_sees_launches(&self) -> bool {
+        self.nested_launches >= PROOF_OF_DRIVER
+    }
+
+    /// Call when hits were dropped: unlike a function, a range whose end was lost stays open.
+    pub fn abandon_ranges(&mut self, time_ns: i64, sink: &mut impl Sink) {
+        self.ranges.abandon(time_ns, sink);
+    }
+
+    /// `name` is what followed the hit in its record.
+    pub fn feed(&mut self, hit: &Hit, time_ns: i64, name: &[u8], sink: &mut impl Sink) {
+        let function = hit.tag.function();
+        let role = self.functions.get(function as usize);
+        let (Some(action), Some(&role)) = (hit.tag.action(), role) else {
+            return sink.lost("unknown probe");
+        };
+        if self.threads.len() > MAX_THREADS {
+            self.threads.retain(|_, thread| !thread.frames.is_empty());
+        }
+        let (tid, stack_pointer) = (Tid(hit.tid), hit.address);
+        let thread = self.threads.entry(tid).or_default();
+        let runtime_call = thread.runtime_call.take();
+        let nested = matches!(
+            (role, runtime_call),
+            (Role::Call { class, is_driver: true, .. }, Some((outer, above)))
+                if class == outer && stack_pointer < above
+        );
+        if let Some((CallClass::Launch, _)) = runtime_call {
+            self.nested_launches = if nested {
+                self.nested_launches.saturating_add(1)
+            } else {
+                0
+            };
+        }
+        self.last_token += 1;
+        let token = SpanToken(self.last_token);
+        let at = (tid, time_ns);
+
+        let span = match (action, role) {
+            (Action::Enter, Role::Span { kind, name }) => Some((kind, name)),
+            (Action::EnterBoxedFirst | Action::EnterBoxedSecond, _) => boxed_operator(name, sink),
+            (
+                Action::Enter,
+                Role::Call {
+                    class,
+                    is_driver,
+                    name,
+                },
+            ) => {
+                thread.unwind(stack_pointer, Ending::Lost, at, sink);
+                thread.runtime_call = (!is_driver).then_some((class, stack_pointer));
+                if !nested {
+                    sink.event(HostEvent::Call {
+                        tid,
+                        time_ns,
+                        class,
+                        name,
+                    });
+                }
+                return;
+            }
+            (Action::Exit, _) => return thread.exit(function, stack_pointer, at, sink),
+            (Action::Catch, _) => return thread.unwind(stack_pointer, Ending::Unwound, at, sink),
+            (Action::RangeOpened, _) => {
+                if let Some(name) = text(name, sink) {
+                    let name = sink.names().intern(&name);
+                    self.ranges.open(hit.address, token, name, at, sink);
+                }
+                return;
+            }
+            (Action::RangeEnded, _) => return self.ranges.end(hit.address, time_ns, sink),
+            (Action::Enter | Action::RangeRequested, _) => return sink.lost("unknown probe"),
+        };
+
+        thread.unwind(stack_pointer, Ending::Lost, at, sink);
+        thread.just_returned = 0;
+        thread.frames.push(Frame {
+            stack_pointer,
+            function,
+            token: span.map(|_| token),
+        });
+        if let Some((kind, name)) = span {
+            sink.event(HostEvent::Open {
+                tid,
+                time_ns,
+                token,
+                kind,
+                name,
+            });
+        }
+    }
+}
+
+impl Thread {
+    /// An exit with no frame is that of a call that began before the window.
+    fn exit(&mut self, function: u32, stack_pointer: u64, at: (Tid, i64), sink: &mut impl Sink) {
+        if stack_pointer <= self.just_returned {
+            return;
+        }
+        self.unwind(stack_pointer - 1, Ending::Lost, at, sink);
+        if let Some(frame) = self.frames.pop_if(|frame| frame.function == function) {
+            self.just_returned = frame.stack_pointer;
+            frame.close(Ending::Returned, at, sink);
+        }
+    }
+
+    /// Closes the frames that were entered at or below a stack pointer.
+    fn unwind(&mut self, stack_pointer: u64, ending: Ending, at: (Tid, i64), sink: &mut impl Sink) {
+        while let Some(frame) = self.frames.pop_if(|it| it.stack_pointer <= stack_pointer) {
+            frame.close(ending, at, sink);
+        }
+    }
+}
+
+impl Frame {
+    fn close(self, ending: Ending, (tid, time_ns): (Tid, i64), sink: &mut impl Sink) {
+        if let Some(token) = self.token {
+            sink.event(HostEvent::Close {
+                tid,
+                time_ns,
+                token,
+                ending,
+            });
+        }
+    }
+}
+
+fn boxed_operator(name: &[u8], sink: &mut impl Sink) -> Option<(SpanKind, NameId)> {
+    let name = text(name, sink)?;
+    if !name.contains("::") {
+        sink.lost("unreadable name");
+        return None;
+    }
+    // A c10d operator is recorded at its kernel, however it was called.
+    let recorded = operators::is_working(&name) && !name.starts_with("c10d::");
+    recorded.then(|| (SpanKind::Op, sink.names().intern(&name)))
+}
+
+fn text<'a>(name: &'a [u8], sink: &mut impl Sink) -> Option<std::borrow::Cow<'a, str>> {
+    let Some((_, text)) = name.split_last() else {
+        sink.lost("unreadable name");
+        return None;
+    };
+    if name.len() == NAME_BYTES {
+        sink.lost("name cut short");
+    }
+    Some(String::from_utf8_lossy(text))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,27 @@
+//! Which operators are worth two traps.
+
+use std::sync::LazyLock;
+
+use rustc_hash::FxHashSet;
+
+type List = LazyLock<FxHashSet<&'static str>>;
+
+static SKIPPED: List = LazyLock::new(|| names(include_str!("skipped_ops.txt")));
+static COMMON: List = LazyLock::new(|| names(include_str!("common_ops.txt")));
+
+/// Whether the operator may do work of its own. An unknown one may.
+pub fn is_working(name: &str) -> bool {
+    !SKIPPED.contains(name)
+}
+
+/// Whether the operator is probed where each site needs a link of its own.
+pub fn is_common(name: &str) -> bool {
+    COMMON.contains(name)
+}
+
+fn names(list: &'static str) -> FxHashSet<&'static str> {
+    let lines = list.lines();
+    lines
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
+        .collect()
+}

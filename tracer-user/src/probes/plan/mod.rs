@@ -1,0 +1,317 @@
+//! Decides where a library is probed. This is a pure function of the library's bytes.
+
+mod cleanup;
+mod cuda;
+mod elf;
+mod sites;
+mod torch;
+
+use std::fs::File;
+
+use anyhow::Result;
+use rustc_hash::FxHashSet;
+use tracer_common::probe::{Action, Condition};
+use tracer_store::event::{BACKWARD, CallClass, SpanKind};
+
+use self::cleanup::Cleanups;
+use self::elf::{Elf, Extent};
+use self::sites::{Body, Keep};
+use self::torch::Target;
+use super::operators;
+use crate::job::LibraryKind;
+
+/// Far more than any probed function takes; it bounds the work on a damaged library.
+const MAX_FUNCTION_BYTES: u64 = 256 << 10;
+
+/// How much to probe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Everything,
+    /// Few enough sites to give each a link of its own.
+    Common,
+}
+
+/// What a probed function means. `Name` is text in a plan, and interned once it is attached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role<Name> {
+    Span {
+        kind: SpanKind,
+        name: Name,
+    },
+    Call {
+        class: CallClass,
+        is_driver: bool,
+        name: Name,
+    },
+    /// Its hits say all that there is to know.
+    Other,
+}
+
+impl<Name> Role<Name> {
+    pub fn map_name<New>(&self, map: impl FnOnce(&Name) -> New) -> Role<New> {
+        match *self {
+            Self::Span { kind, ref name } => Role::Span {
+                kind,
+                name: map(name),
+            },
+            Self::Call {
+                class,
+                is_driver,
+                ref name,
+            } => Role::Call {
+                class,
+                is_driver,
+                name: map(name),
+            },
+            Self::Other => Role::Other,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Site {
+    pub file_offset: u64,
+    pub action: Action,
+    pub condition: Condition,
+    pub emulated: bool,
+}
+
+#[derive(Debug)]
+pub struct Function {
+    pub role: Role<String>,
+    pub sites: Vec<Site>,
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub functions: Vec<Function>,
+    /// What the plan leaves out that a user would expect, as sentences.
+    pub gaps: Vec<String>,
+}
+
+pub fn plan(file: &File, kind: LibraryKind, scope: Scope) -> Result<Plan> {
+    let mut planner = Planner {
+        elf: Elf::open(file)?,
+        cleanups: Cleanups::default(),
+        scope,
+        functions: Vec::new(),
+        failed: Vec::new(),
+        planned: FxHashSet::default(),
+    };
+    let mut gaps = Vec::new();
+    match kind {
+        LibraryKind::Torch => gaps = planner.torch()?,
+        LibraryKind::CudaRuntime => planner.cuda(false)?,
+        LibraryKind::CudaDriver => planner.cuda(true)?,
+        LibraryKind::CxxRuntime => planner.catches()?,
+    }
+    if let Some(example) = planner.failed.first() {
+        gaps.push(format!(
+            "{} functions, such as {example}, have no safe place for a probe and are not recorded",
+            planner.failed.len()
+        ));
+    }
+    let functions = planner.functions;
+    Ok(Plan { functions, gaps })
+}
+
+struct Planner<'a> {
+    elf: Elf<'a>,
+    cleanups: Cleanups,
+    scope: Scope,
+    functions: Vec<Function>,
+    failed: Vec<String>,
+    /// Function addresses, since one function may have several names.
+    planned: FxHashSet<u64>,
+}
+
+impl Planner<'_> {
+    fn torch(&mut self) -> Result<Vec<String>> {
+        let mut targets = Vec::new();
+        self.elf.for_each_function(|name, extent| {
+            self.cleanups.add_function(name, extent.address);
+            // A `.cold` or `.part` piece is not where a call starts.
+            let is_piece = || [".cold", ".part"].map(|it| contains(name, it)) != [false; 2];
+            let target = torch::recognise(name).filter(|_| !is_piece());
+            targets.extend(target.map(|target| (target, extent)));
+        })?;
+        self.cleanups.add_imports(&self.elf)?;
+        targets.sort_by_key(|(_, extent)| extent.address);
+
+        let mut ends_ranges = false;
+        for (target, extent) in &targets {
+            let Some(body) = self.body(*extent) else {
+                continue;
+            };
+            match target {
+                Target::Operator { overload } => self.operator(overload, &body),
+                Target::Collective { name } => self.span(SpanKind::Op, name, &body),
+                Target::Backward => self.span(SpanKind::Autograd, BACKWARD, &body),
+                Target::Boxed { enter } if self.scope == Scope::Everything => {
+                    let sites = self.entry_and_exits(&body, *enter, Action::Exit);
+                    self.add(Role::Other, "the boxed dispatch", sites);
+                }
+                Target::RangeEnter => {
+                    let (enter, exit) = (Action::RangeRequested, Action::RangeOpened);
+                    let sites = self.entry_and_exits(&body, enter, exit);
+                    self.add(Role::Other, "record_function", sites);
+                }
+                Target::RangeExit => {
+                    if let Some(sites) = self.locate(body.handover(), Action::RangeEnded) {
+                        self.add(Role::Other, "record_function", Some(sites));
+                        ends_ranges = true;
+                    }
+                }
+                Target::Boxed { .. } | Target::AnyRangeEnd => {}
+            }
+        }
+
+        let find = |wanted: fn(&Target) -> bool| targets.iter().find(|(target, _)| wanted(target));
+        if !ends_ranges {
+            let end = find(|it| *it == Target::AnyRangeEnd).and_then(|it| self.decode(it.1));
+            let site = end.and_then(|body| body.entry(Keep::StackAndArguments));
+            let sites = self.locate(site, Action::RangeEnded);
+            self.add(Role::Other, "record_function", sites);
+        }
+        let missing = [
+            (
+                "operators",
+                find(|it| matches!(it, Target::Operator { .. })),
+            ),
+            (
+                "boxed and custom operators",
+                find(|it| matches!(it, Target::Boxed { .. })),
+            ),
+            (
+                "c10d operators",
+                find(|it| matches!(it, Target::Collective { .. })),
+            ),
+            ("annotations", find(|it| *it == Target::RangeEnter)),
+            ("backward passes", find(|it| *it == Target::Backward)),
+        ];
+        let missing = missing.iter().filter(|(_, found)| found.is_none());
+        let gaps = missing.map(|(what, _)| {
+            format!("{what} are not recorded, as this libtorch lacks their symbols: PyTorch's own wheels from 2.4 on have them")
+        });
+        Ok(gaps.collect())
+    }
+
+    fn operator(&mut self, overload: &str, body: &Body) {
+        let name = torch::operator_name(&self.elf, overload, body);
+        let name = name.unwrap_or_else(|| format!("aten::{overload}"));
+        if operators::is_working(&name) {
+            self.span(SpanKind::Op, &name, body);
+        }
+    }
+
+    fn span(&mut self, kind: SpanKind, name: &str, body: &Body) {
+        if self.scope == Scope::Common && kind == SpanKind::Op && !operators::is_common(name) {
+            return;
+        }
+        let sites = self.entry_and_exits(body, Action::Enter, Action::Exit);
+        let role = Role::Span {
+            kind,
+            name: name.to_owned(),
+        };
+        self.add(role, name, sites);
+    }
+
+    fn cuda(&mut self, is_driver: bool) -> Result<()> {
+        let mut calls = Vec::new();
+        self.elf.for_each_function(|symbol, extent| {
+            let symbol = str::from_utf8(symbol).unwrap_or_default();
+            let wanted = self.scope == Scope::Everything || cuda::is_common(symbol);
+            if let Some(class) = cuda::classify(symbol).filter(|_| wanted && !symbol.contains('.'))
+            {
+                calls.push((cuda::plain_name(symbol).to_owned(), class, extent));
+            }
+        })?;
+        for (name, class, extent) in calls {
+            if let Some(body) = self.body(extent) {
+                let sites = self.locate(body.entry(Keep::Nothing), Action::Enter);
+                let role = Role::Call {
+                    class,
+                    is_driver,
+                    name: name.clone(),
+                };
+                self.add(role, &name, sites);
+            }
+        }
+        Ok(())
+    }
+
+    fn catches(&mut self) -> Result<()> {
+        const BEGIN_CATCH: &str = "__cxa_begin_catch";
+        let mut found = None;
+        self.elf.for_each_function(|symbol, extent| {
+            if symbol == BEGIN_CATCH.as_bytes() {
+                found = Some(extent);
+            }
+        })?;
+        // A stack pointer from inside the prologue would lie below the frame that was unwound.
+        let body = found.and_then(|extent| self.body(extent));
+        let site = body.and_then(|body| body.entry(Keep::StackAndArguments));
+        let sites = self.locate(site, Action::Catch);
+        self.add(Role::Other, BEGIN_CATCH, sites);
+        Ok(())
+    }
+
+    /// The function's code, unless it has been planned under another name.
+    fn body(&mut self, extent: Extent) -> Option<Body> {
+        self.decode(extent)
+            .filter(|_| self.planned.insert(extent.address))
+    }
+
+    fn decode(&self, extent: Extent) -> Option<Body> {
+        let size = extent.size.min(MAX_FUNCTION_BYTES);
+        Some(Body::decode(
+            &self.elf.read(extent.address, size)?,
+            extent.address,
+        ))
+    }
+
+    /// Exits come first: sites go live in order, and no entry should be seen without its exit.
+    fn entry_and_exits(&mut self, body: &Body, enter: Action, exit: Action) -> Option<Vec<Site>> {
+        let exits = body.exits(|target| self.cleanups.contains(&self.elf, target));
+        let mut sites = self.locate(exits, exit)?;
+        let entry = self.locate(body.entry(Keep::StackAndArguments), enter)?;
+        if sites
+            .iter()
+            .any(|it| it.file_offset == entry[0].file_offset)
+        {
+            return None;
+        }
+        sites.extend(entry);
+        Some(sites)
+    }
+
+    /// Places sites in the file. There is no result unless there are some, and all have a place.
+    fn locate(
+        &self,
+        sites: impl IntoIterator<Item = sites::Site>,
+        action: Action,
+    ) -> Option<Vec<Site>> {
+        let located = sites.into_iter().map(|site| {
+            Some(Site {
+                file_offset: self.elf.file_offset(site.address)?,
+                action,
+                condition: site.condition,
+                emulated: site.emulated,
+            })
+        });
+        located
+            .collect::<Option<Vec<_>>>()
+            .filter(|sites| !sites.is_empty())
+    }
+
+    fn add(&mut self, role: Role<String>, label: &str, sites: Option<Vec<Site>>) {
+        match sites {
+            Some(sites) => self.functions.push(Function { role, sites }),
+            None => self.failed.push(label.to_owned()),
+        }
+    }
+}
+
+fn contains(symbol: &[u8], part: &str) -> bool {
+    memchr::memmem::find(symbol, part.as_bytes()).is_some()
+}
