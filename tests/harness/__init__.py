@@ -1,0 +1,1 @@
+"""Starts jobs and systrace, and reads what they and torch.profiler write."""

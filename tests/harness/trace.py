@@ -1,0 +1,68 @@
+"""A trace, seen through `systrace sql`."""
+
+import json
+from collections import Counter
+
+from harness import systrace
+from harness.profile import function_name
+
+
+def during(log, column="start_ns"):
+    """An SQL condition for the time that a job's log of iterations covers."""
+    return f"{column} BETWEEN {log[0]['start_ns']} AND {log[-1]['end_ns']}"
+
+
+def times(count, counter):
+    return Counter({key: count * value for key, value in counter.items()})
+
+
+class Trace:
+    def __init__(self, folder, name="trace"):
+        self.path = folder / name
+
+    def sql(self, query):
+        return json.loads(systrace.output("sql", self.path, query, "--format", "json"))
+
+    def rows(self, query):
+        return [tuple(row.values()) for row in self.sql(query)]
+
+    def column(self, query):
+        return [value for (value,) in self.rows(query)]
+
+    def value(self, query):
+        [value] = self.column(query)
+        return value
+
+    def count(self, rows):
+        return self.value(f"SELECT count(*) FROM {rows}")
+
+    def source(self, name):
+        [source] = self.sql(f"SELECT * FROM sources WHERE source = '{name}'")
+        return source
+
+    def losses(self):
+        return self.sql("SELECT source, reason, sum(count) AS count FROM losses GROUP BY 1, 2")
+
+    def op_counts(self, log):
+        return Counter(self.column(f"SELECT name FROM ops WHERE kind = 'op' AND {during(log)}"))
+
+    def paths(self, log):
+        """As `Profile.paths`. The backward span has no counterpart there, so it is left out."""
+        query = f"SELECT id, parent_id, kind, name FROM ops WHERE {during(log)}"
+        spans = {span["id"]: span for span in self.sql(query)}
+
+        def path(span):
+            above = () if span["parent_id"] is None else path(spans[span["parent_id"]])
+            return above if span["kind"] == "autograd" else (*above, span["name"])
+
+        return Counter(path(span) for span in spans.values() if span["kind"] != "autograd")
+
+    def kernels(self, log):
+        """As `Profile.kernels`, for the kernels that were launched during `log`."""
+        rows = self.rows(f"""
+            SELECT o.name AS op, c.name AS call, k.name AS kernel
+            FROM kernels k
+            JOIN runtime_calls c ON c.id = k.call_id
+            LEFT JOIN ops o ON o.id = k.op_id
+            WHERE {during(log, "c.start_ns")}""")
+        return Counter((op, call, function_name(kernel)) for op, call, kernel in rows)

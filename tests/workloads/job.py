@@ -1,0 +1,81 @@
+"""A job that a test steers: one JSON command a line on stdin, one `job: JSON` answer on stdout.
+
+A workload is a generator in this folder that yields a dict after each iteration. Nothing here
+knows of systrace, and torch is not imported until a workload needs it.
+"""
+
+import importlib
+import json
+import os
+import select
+import sys
+import time
+
+
+class Commands:
+    def __init__(self):
+        self.workload = None
+        self.log = []
+
+    def load(self, name):
+        """Starts the workload `module.generator` afresh and warms it up."""
+        module, generator = name.split(".")
+        self.workload = getattr(importlib.import_module(module), generator)()
+        self.log = []
+        return self.run(3)
+
+    def run(self, count):
+        """Runs `count` iterations, and returns their entries in the log."""
+        for _ in range(count):
+            start_ns = time.time_ns()
+            entry = next(self.workload)
+            self.log.append({"start_ns": start_ns, "end_ns": time.time_ns(), **entry})
+        return self.log[-count:]
+
+    def spin(self, pause):
+        """Answers at once, then iterates until the next command arrives."""
+        answer(None)
+        while not select.select([sys.stdin], [], [], pause)[0]:
+            self.run(1)
+        return NO_ANSWER
+
+    def history(self):
+        return self.log
+
+    def start_profiler(self):
+        import torch
+
+        self.profiler = torch.profiler.profile()
+        self.profiler.start()
+
+    def stop_profiler(self, path):
+        self.profiler.stop()
+        self.profiler.export_chrome_trace(path)
+
+    def call(self, name, arguments):
+        module, function = name.split(".")
+        return getattr(importlib.import_module(module), function)(*arguments)
+
+    def exit(self, status):
+        sys.exit(status)
+
+
+NO_ANSWER = object()
+
+
+def answer(value):
+    print("job:", json.dumps(value), flush=True)
+
+
+def main():
+    commands = Commands()
+    answer(os.getpid())
+    for line in sys.stdin:
+        name, *arguments = json.loads(line)
+        result = getattr(commands, name)(*arguments)
+        if result is not NO_ANSWER:
+            answer(result)
+
+
+if __name__ == "__main__":
+    main()
