@@ -60,15 +60,15 @@ def gpu_job():
 
 @pytest.fixture(scope="session")
 def gpu_profile():
-    """torch.profiler's view of one iteration of `device.transformer`, never traced."""
+    """torch.profiler's view of one iteration of `device.train`, never traced."""
     with job.start(env=gpu.environment()) as running:
-        running.load("device.transformer")
+        running.load("device.train")
         return running.profile(1)
 
 
 @pytest.fixture(scope="session")
 def attached_gpu_capture(gpu_job, tmp_path_factory):
-    """A trace of `device.transformer`, attached mid-run, and the log of some of its iterations."""
+    """A trace of `device.train`, attached mid-run, and the log of some of its iterations."""
     trace = Trace(tmp_path_factory.mktemp("attached"))
-    gpu_job.load("device.transformer")
+    gpu_job.load("device.train")
     return trace, systrace.record(gpu_job, trace, 6)

@@ -15,8 +15,13 @@ SCRIPT = Path(__file__).parents[1] / "workloads" / "job.py"
 
 def environment():
     """Keeps a job on one core, repeatable, and quick to start."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "systrace"
-    env = {"PYTHONPYCACHEPREFIX": str(cache / "pycache"), **os.environ, "OMP_NUM_THREADS": "1"}
+    cache = Path(os.environ.get("SYSTRACE_CACHE") or Path.home() / ".cache" / "systrace")
+    env = os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPYCACHEPREFIX": str(cache / "pycache"),
+        "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    }
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     return env
 
@@ -61,6 +66,10 @@ class Job:
 
     def call(self, function, *arguments):
         return self._ask("call", function, arguments)
+
+    def mapped_code(self):
+        """The files that the job has mapped executable, as it names them."""
+        return set(self._ask("mapped_code"))
 
     def start_profiler(self):
         self._ask("start_profiler")

@@ -66,3 +66,7 @@ class Trace:
             LEFT JOIN ops o ON o.id = k.op_id
             WHERE {during(log, "c.start_ns")}""")
         return Counter((op, call, function_name(kernel)) for op, call, kernel in rows)
+
+    def launches(self, log):
+        """As `kernels`, without the kernels' names."""
+        return Counter((op, call) for op, call, _ in self.kernels(log).elements())

@@ -7,6 +7,7 @@ knows of systrace, and torch is not imported until a workload needs it.
 import importlib
 import json
 import os
+import re
 import select
 import sys
 import time
@@ -41,6 +42,10 @@ class Commands:
 
     def history(self):
         return self.log
+
+    def mapped_code(self):
+        with open("/proc/self/maps") as maps:
+            return re.findall(r"^\S+ ..x. [^/\n]*(/.*)", maps.read(), re.MULTILINE)
 
     def start_profiler(self):
         import torch

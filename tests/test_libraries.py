@@ -1,0 +1,93 @@
+"""Libraries are found through the job's own mappings, wherever and whenever it loads them."""
+
+import importlib.util
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import gpu, job, systrace
+from harness.process import wait_until
+from harness.trace import during, times
+
+SITE = Path(importlib.util.find_spec("torch").origin).parents[1]
+LIBTORCH = "torch/lib/libtorch_cpu.so"
+
+
+def test_a_job_in_its_own_pid_and_mount_namespaces(trace, tmp_path):
+    # Only the job has libtorch at this path, and it shares no /dev/shm with systrace.
+    private = tmp_path / "site"
+    private.mkdir()
+    script = f"""
+        mount --bind "$0" "$1" && mount -t tmpfs private /dev/shm &&
+        export LD_PRELOAD="$1/{LIBTORCH}" && shift && exec "$@"
+    """
+    unshare = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", script, SITE, private]
+    with job.start(env=gpu.environment(), wrapper=unshare) as running:
+        running.load("device.small")
+        assert running.pid == 1
+        assert str(private / LIBTORCH) in running.mapped_code()
+        assert not (private / LIBTORCH).exists()
+        outer = running.process.pid
+        [host_pid] = Path(f"/proc/{outer}/task/{outer}/children").read_text().split()
+        with systrace.attach(host_pid, trace):
+            log = running.run(5)
+    assert trace.launches(log) == times(5, gpu.SMALL)
+    assert trace.column("SELECT DISTINCT tid FROM runtime_calls") == [log[0]["tid"]]
+    assert trace.losses() == []
+
+
+def test_a_library_whose_file_was_deleted(trace, tmp_path):
+    # The copy finds its dependencies relative to itself.
+    copy = tmp_path / LIBTORCH
+    copy.parent.mkdir(parents=True)
+    (tmp_path / "nvidia").symlink_to(SITE / "nvidia")
+    for library in (SITE / LIBTORCH).parent.iterdir():
+        if library.name != copy.name:
+            (copy.parent / library.name).symlink_to(library)
+    shutil.copy(SITE / LIBTORCH, copy)
+    with job.start(env=job.environment() | {"LD_PRELOAD": str(copy)}) as running:
+        copy.unlink()
+        running.load("loops.no_steps")
+        mapped = [path for path in running.mapped_code() if copy.name in path]
+        assert mapped == [f"{copy} (deleted)"]
+        with systrace.attach(running.pid, trace):
+            log = running.run(5)
+    assert trace.op_counts(log) == {"aten::mm": 5}
+
+
+@pytest.mark.parametrize(
+    ("first", "late"),
+    [
+        (["torch.get_num_threads"], "libcuda.so"),
+        (["driver.count", "kernels"], "libtorch_cpu.so"),
+    ],
+    ids=["cuda", "torch"],
+)
+def test_a_library_loaded_after_attach(first, late, trace):
+    with job.start(env=gpu.environment()) as running:
+        running.call(*first)
+        assert not any(late in path for path in running.mapped_code())
+        with systrace.attach(running.pid, trace):
+            running.load("device.small")
+            running.spin(pause=0.01)
+            query = "kernels WHERE op_id IS NOT NULL"
+            wait_until(lambda: trace.count(query) > 0, "the new library is traced")
+            log = running.run(5)
+    assert trace.launches(log) == times(5, gpu.SMALL)
+
+
+def test_single_links_record_fewer_ops_and_say_so(gpu_job, gpu_profile, trace):
+    gpu_job.load("device.train")
+    gpu_job.spin(pause=0.01)
+    with systrace.attach(gpu_job.pid, trace, "--single-links") as capture:
+        log = gpu_job.run(3)
+    note = trace.source("ops")["note"]
+    assert "uprobe_multi" in note or "Linux" in note
+    assert note in " ".join(capture.summary.split())
+
+    counts, expected = trace.op_counts(log), times(3, gpu_profile.op_counts())
+    assert counts.keys() >= {"aten::mm", "aten::addmm"}
+    assert counts.keys() < expected.keys()
+    assert counts == {name: expected[name] for name in counts}
+    assert trace.count(f"steps WHERE {during(log)}") == 2
+    assert trace.kernels(log).total() == gpu.total(log, "kernels")

@@ -1,0 +1,98 @@
+"""Jobs for the simulated GPU. Its kernels compute nothing, so no shape here depends on data."""
+
+import threading
+
+import driver
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from eager import TextAndImages, cube
+from torch import nn
+
+
+def counted(step):
+    """Repeats `step`, and reports the kernels that the simulator ran for each."""
+    while True:
+        before = driver.count("kernels")
+        step()
+        torch.cuda.synchronize()
+        yield {"kernels": driver.count("kernels") - before, "tid": threading.get_native_id()}
+
+
+def training_step(model, *inputs):
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        model(*inputs).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)).cuda()
+
+
+def train():
+    model = TextAndImages().cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    batch = torch.randint(50, (4, 6)), torch.randn(4, 3, 8, 8), torch.randint(5, (4,))
+
+    def step():
+        tokens, images, labels = (tensor.cuda() for tensor in batch)
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(tokens, images), labels)
+        loss.backward()
+        optimizer.step()
+        loss.item()
+
+    return counted(step)
+
+
+def transfers():
+    pageable, pinned = torch.ones(1000), torch.ones(300).pin_memory()
+
+    def step():
+        on_device = pageable.cuda()
+        pinned.to("cuda", non_blocking=True)
+        on_device[:500].clone()
+        on_device[:100].zero_()
+        on_device[:10].cpu()
+
+    return counted(step)
+
+
+def compiled():
+    return counted(training_step(torch.compile(mlp()), torch.randn(8, 64, device="cuda")))
+
+
+def custom_op():
+    data = torch.randn(8, 64, device="cuda", requires_grad=True)
+    return counted(lambda: cube(data).sum().backward())
+
+
+def fsdp2():
+    from torch.distributed.fsdp import fully_shard
+
+    # The simulated NCCL never waits for rank 1.
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=2)
+    model = mlp()
+    for module in (model[0], model[2], model):
+        fully_shard(module)
+    return counted(training_step(model, torch.randn(8, 64, device="cuda")))
+
+
+def graph_replay():
+    model, data = mlp().requires_grad_(False), torch.randn(8, 64, device="cuda")
+    model(data)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        model(data)
+    return counted(graph.replay)
+
+
+def small():
+    """One launch through the runtime and one through the driver."""
+    matrix = torch.randn(64, 64, device="cuda")
+    return counted(lambda: torch.mm(matrix, matrix).neg())
