@@ -67,7 +67,7 @@ def test_dropped_records_and_zero_timestamps_are_counted(trace):
 
     assert lost("drop") == dropped > 0
     assert lost("time") == zeroed > 0
-    assert 400 - dropped - zeroed <= trace.count("kernels") < 400
+    assert trace.count("kernels") == 400 - dropped - zeroed
     assert trace.count("runtime_calls WHERE class = 'launch'") == 400
     start_ns = trace.value("SELECT start_ns FROM processes")
     assert trace.count(f"kernels WHERE start_ns < {start_ns} OR dur_ns <= 0") == 0

@@ -91,7 +91,7 @@ def test_copies_memsets_and_syncs(gpu_job, trace):
         ("HtoD", 4000, True, "copy", "aten::copy_"),
         ("HtoD", 1200, False, "copy", "aten::copy_"),
         ("DtoD", 2000, None, "copy", "aten::copy_"),
-        ("memset", 400, None, "memset", "aten::zero_"),
+        ("memset", 4, None, "memset", "aten::sum"),
         ("DtoH", 40, True, "copy", "aten::copy_"),
     ]
     syncs = trace.rows("""

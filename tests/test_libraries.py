@@ -4,7 +4,6 @@ import importlib.util
 import shutil
 from pathlib import Path
 
-import pytest
 from harness import gpu, job, systrace
 from harness.process import wait_until
 from harness.trace import during, times
@@ -55,25 +54,27 @@ def test_a_library_whose_file_was_deleted(trace, tmp_path):
     assert trace.op_counts(log) == {"aten::mm": 5}
 
 
-@pytest.mark.parametrize(
-    ("first", "late"),
-    [
-        (["torch.get_num_threads"], "libcuda.so"),
-        (["driver.count", "kernels"], "libtorch_cpu.so"),
-    ],
-    ids=["cuda", "torch"],
-)
-def test_a_library_loaded_after_attach(first, late, trace):
-    with job.start(env=gpu.environment()) as running:
-        running.call(*first)
-        assert not any(late in path for path in running.mapped_code())
-        with systrace.attach(running.pid, trace):
-            running.load("device.small")
-            running.spin(pause=0.01)
-            query = "kernels WHERE op_id IS NOT NULL"
-            wait_until(lambda: trace.count(query) > 0, "the new library is traced")
-            log = running.run(5)
+def assert_traced_once_it_starts(running, trace):
+    with systrace.attach(running.pid, trace):
+        running.load("device.small")
+        running.spin(pause=0.01)
+        wait_until(lambda: trace.count("kernels WHERE op_id IS NOT NULL"), "kernels have ops")
+        log = running.run(5)
     assert trace.launches(log) == times(5, gpu.SMALL)
+
+
+def test_cuda_initialized_after_attach(trace):
+    with job.start(env=gpu.environment()) as running:
+        assert not running.call("torch.cuda.is_initialized")
+        assert_traced_once_it_starts(running, trace)
+
+
+def test_libtorch_and_libcudart_loaded_after_attach(trace):
+    with job.start(env=gpu.environment()) as running:
+        # Loads the driver alone, since a process with neither library is refused.
+        running.call("driver.count", "kernels")
+        assert not any("libtorch" in path or "libcudart" in path for path in running.mapped_code())
+        assert_traced_once_it_starts(running, trace)
 
 
 def test_single_links_record_fewer_ops_and_say_so(gpu_job, gpu_profile, trace):

@@ -52,5 +52,7 @@ def test_a_job_without_steps_still_traces(traced_job, trace):
     with systrace.attach(traced_job.pid, trace) as capture:
         log = traced_job.run(10)
     assert trace.count("steps") == 0
-    assert trace.rows(f"SELECT name, step FROM ops WHERE {during(log)}") == [("aten::mm", None)] * 10
+    assert (
+        trace.rows(f"SELECT name, step FROM ops WHERE {during(log)}") == [("aten::mm", None)] * 10
+    )
     assert "aten::mm" in capture.summary

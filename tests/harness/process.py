@@ -98,8 +98,9 @@ class Process:
     def __exit__(self, *_):
         if self.is_running():
             os.killpg(self.pid, signal.SIGKILL)
-        self.wait()
+        # This also ends a launched job that has outlived systrace.
         with contextlib.suppress(BrokenPipeError):
             self.popen.stdin.close()
+        self.wait()
         # pytest shows this only beside a failure.
         print(self)

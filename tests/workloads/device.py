@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from eager import TextAndImages, cube
 from torch import nn
 
+# cuDNN is not simulated.
+torch.backends.cudnn.enabled = False
+
 
 def counted(step):
     """Repeats `step`, and reports the kernels that the simulator ran for each."""
@@ -52,12 +55,14 @@ def train():
 
 def transfers():
     pageable, pinned = torch.ones(1000), torch.ones(300).pin_memory()
+    large = torch.empty(1 << 22, device="cuda")
 
     def step():
         on_device = pageable.cuda()
         pinned.to("cuda", non_blocking=True)
         on_device[:500].clone()
-        on_device[:100].zero_()
+        # A reduction over many blocks clears a semaphore first.
+        large.sum()
         on_device[:10].cpu()
 
     return counted(step)

@@ -58,7 +58,7 @@ class Commands:
         self.profiler.export_chrome_trace(path)
 
     def call(self, name, arguments):
-        module, function = name.split(".")
+        module, function = name.rsplit(".", 1)
         return getattr(importlib.import_module(module), function)(*arguments)
 
     def exit(self, status):
