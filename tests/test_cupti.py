@@ -17,7 +17,7 @@ def assert_no_device_data_and_says_so(trace, capture, log, cause):
     cupti = trace.source("cupti")
     assert cupti["start_ns"] is None
     assert cause in cupti["note"]
-    assert cause in capture.summary
+    assert capture.summary_says(cupti["note"])
 
 
 def test_cupti_is_finalized_after_each_capture_and_the_next_one_works(gpu_job, tmp_path):
@@ -61,9 +61,10 @@ def test_dropped_records_and_zero_timestamps_are_counted(trace):
         with systrace.attach(running.pid, trace) as capture:
             running.run(200)
         dropped, zeroed = (running.call("driver.count", name) for name in ("dropped", "zeroed"))
+    losses = trace.losses()
 
     def lost(word):
-        return sum(loss["count"] for loss in trace.losses() if word in loss["reason"])
+        return sum(loss["count"] for loss in losses if word in loss["reason"])
 
     assert lost("drop") == dropped > 0
     assert lost("time") == zeroed > 0
@@ -71,7 +72,7 @@ def test_dropped_records_and_zero_timestamps_are_counted(trace):
     assert trace.count("runtime_calls WHERE class = 'launch'") == 400
     start_ns = trace.value("SELECT start_ns FROM processes")
     assert trace.count(f"kernels WHERE start_ns < {start_ns} OR dur_ns <= 0") == 0
-    assert "los" in capture.summary.lower()
+    assert all(capture.summary_says(loss["reason"]) for loss in losses)
     # A gap in the records must not shift later kernels onto their neighbours' ops.
     assert not trace.sql("""
         SELECT kernels.name, ops.name AS op FROM kernels JOIN ops ON ops.id = op_id

@@ -1,5 +1,7 @@
 """On the simulated GPU, each kernel is tied to the call and the op that torch.profiler gives it."""
 
+import re
+
 import pytest
 from harness import gpu, systrace
 from harness.profile import skipped_ops
@@ -12,6 +14,7 @@ def launched_gpu_capture(tmp_path_factory):
     with systrace.launch(trace, env=gpu.environment()) as (capture, running):
         running.load("device.train")
         capture.wait_until_recording()
+        trace.wait_until_live("ops", "cuda_calls", "cupti")
         log = running.run(6)
         assert running.exit(0) == 0
     return trace, log
@@ -77,6 +80,15 @@ def test_every_whole_step_has_one_iterations_kernels(capture):
 def test_the_device_says_that_it_is_simulated(capture):
     trace, _ = capture
     assert "simulated" in trace.value("SELECT name FROM devices").lower()
+
+
+def test_the_summary_accounts_for_the_gpu(gpu_job, trace):
+    gpu_job.load("device.small")
+    with systrace.attach(gpu_job.pid, trace) as capture:
+        gpu_job.run(5)
+    assert re.search(r"GPU busy.*\d%", capture.summary)
+    assert "aten::mm" in capture.summary
+    assert "simulated_sgemm" in capture.summary
 
 
 def test_copies_memsets_and_syncs(gpu_job, trace):

@@ -83,8 +83,8 @@ def test_single_links_record_fewer_ops_and_say_so(gpu_job, gpu_profile, trace):
     with systrace.attach(gpu_job.pid, trace, "--single-links") as capture:
         log = gpu_job.run(3)
     note = trace.source("ops")["note"]
-    assert "uprobe_multi" in note or "Linux" in note
-    assert note in " ".join(capture.summary.split())
+    assert "uprobe_multi" in note
+    assert capture.summary_says(note)
 
     counts, expected = trace.op_counts(log), times(3, gpu_profile.op_counts())
     assert counts.keys() >= {"aten::mm", "aten::addmm"}

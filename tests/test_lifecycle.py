@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -19,11 +20,9 @@ def assert_ended_well(capture, trace, log):
     assert trace.op_counts(log)["aten::addmm"] == 2 * len(log)
     [(start_ns, end_ns)] = trace.rows("SELECT start_ns, end_ns FROM processes")
     assert start_ns < log[0]["start_ns"] < log[-1]["end_ns"] < end_ns
-    assert "step" in capture.summary.lower()
+    assert re.search(r"(?i)step.*\d ?[µum]?s\b", capture.summary), "no step time"
     assert "aten::" in capture.summary
-    assert f"systrace sql {trace.path}" in capture.summary or (
-        f"systrace export {trace.path}" in capture.summary
-    )
+    assert f"systrace sql {trace.path}" in capture.summary
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM], ids=lambda ending: ending.name)
@@ -63,6 +62,7 @@ def test_a_launched_jobs_status_is_passed_on(trace):
     with systrace.launch(trace) as (capture, running):
         running.load("eager.mlp")
         capture.wait_until_recording()
+        trace.wait_until_live("ops")
         log = running.run(5)
         assert running.exit(7) == 7
     assert_ended_well(capture, trace, log)
@@ -72,6 +72,7 @@ def test_ctrl_c_reaches_a_launched_job_and_leaves_a_whole_trace(trace):
     with systrace.launch(trace) as (capture, running):
         running.load("eager.mlp")
         capture.wait_until_recording()
+        trace.wait_until_live("ops")
         log = running.run(5)
         capture.press_ctrl_c()
         assert capture.wait() in (128 + signal.SIGINT, -signal.SIGINT)

@@ -37,14 +37,14 @@ class Capture(Process):
     def finish(self):
         assert self.wait() == 0, str(self)
 
-    def stop(self):
-        self.press_ctrl_c()
-        self.finish()
-
     @property
     def summary(self):
         lines = str(self.stdout).splitlines(keepends=True)
         return "".join(line for line in lines if not line.startswith("job: "))
+
+    def summary_says(self, text):
+        """Whether `text` is in the summary, however its lines are wrapped."""
+        return text in " ".join(self.summary.split())
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 
 from harness import systrace
+from harness.process import wait_until
 from harness.profile import function_name
 
 
@@ -39,6 +40,11 @@ class Trace:
     def source(self, name):
         [source] = self.sql(f"SELECT * FROM sources WHERE source = '{name}'")
         return source
+
+    def wait_until_live(self, *sources):
+        """A launched job is recorded from its first source on, and the others join later."""
+        query = "SELECT source FROM sources WHERE start_ns IS NOT NULL"
+        wait_until(lambda: set(self.column(query)) >= set(sources), f"{sources} are live")
 
     def losses(self):
         return self.sql("SELECT source, reason, sum(count) AS count FROM losses GROUP BY 1, 2")
