@@ -1,12 +1,25 @@
 //! The trace format: the events of a capture, their join, and the Parquet writer.
+//!
+//! [`event`]s go through the [`join`], which is pure, and come out as [`rows`], which the
+//! [`writer`] stores. A [`Recorder`] ties the three together for a live capture.
 
+pub mod coverage;
 mod error;
 pub mod event;
+pub mod join;
+pub mod losses;
 pub mod manifest;
 pub mod names;
 mod publish;
+mod recorder;
+pub mod rows;
 pub mod schema;
+pub mod writer;
 
+pub use coverage::Source;
 pub use error::Error;
 pub use manifest::Manifest;
+pub use recorder::Recorder;
+pub use rows::Process;
 pub use schema::Table;
+pub use writer::Progress;

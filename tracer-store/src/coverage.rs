@@ -1,0 +1,177 @@
+//! When the capture, and each of its sources, was recording.
+
+use std::ops::Range;
+
+use crate::rows::SourceRow;
+
+/// The time of something that has not happened yet.
+pub(crate) const NEVER: i64 = i64::MAX;
+
+/// Where events come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Ops,
+    CudaCalls,
+    Cupti,
+}
+
+impl Source {
+    pub const ALL: [Source; 3] = [Source::Ops, Source::CudaCalls, Source::Cupti];
+
+    /// The `sources.source` column.
+    pub fn name(self) -> &'static str {
+        match self {
+            Source::Ops => "ops",
+            Source::CudaCalls => "cuda_calls",
+            Source::Cupti => "cupti",
+        }
+    }
+}
+
+/// The capture's window, and the intervals in which each source was live.
+#[derive(Clone, Debug)]
+pub struct Coverage {
+    pub(crate) window: Range<i64>,
+    live: [Vec<Range<i64>>; 3],
+    notes: [Vec<String>; 3],
+}
+
+impl Default for Coverage {
+    fn default() -> Self {
+        Self {
+            window: NEVER..NEVER,
+            live: Default::default(),
+            notes: Default::default(),
+        }
+    }
+}
+
+impl Coverage {
+    /// Opens the window. Only the first call counts.
+    pub fn begin(&mut self, time_ns: i64) {
+        if self.window.start == NEVER {
+            self.window.start = time_ns.min(self.window.end);
+        }
+    }
+
+    /// Closes the window. Only the first call counts.
+    pub fn end(&mut self, time_ns: i64) {
+        if self.window.end == NEVER {
+            self.window.end = self.start_ns().map_or(time_ns, |start| start.max(time_ns));
+        }
+    }
+
+    pub fn start_ns(&self) -> Option<i64> {
+        happened(self.window.start)
+    }
+
+    pub fn end_ns(&self) -> Option<i64> {
+        happened(self.window.end)
+    }
+
+    pub fn source_live(&mut self, source: Source, time_ns: i64) {
+        let live = &mut self.live[source as usize];
+        if live.last().is_none_or(|last| last.end != NEVER) {
+            live.push(time_ns..NEVER);
+        }
+    }
+
+    pub fn source_ended(&mut self, source: Source, time_ns: i64) {
+        if let Some(last) = self.live[source as usize].last_mut() {
+            last.end = last.end.min(time_ns);
+        }
+    }
+
+    pub fn source_note(&mut self, source: Source, note: &str) {
+        let notes = &mut self.notes[source as usize];
+        if !notes.iter().any(|known| known == note) {
+            notes.push(note.to_owned());
+        }
+    }
+
+    /// Whether `source` was live all the way from `start_ns` to `end_ns`.
+    pub(crate) fn covers(&self, source: Source, start_ns: i64, end_ns: i64) -> bool {
+        let live = &self.live[source as usize];
+        live.iter()
+            .any(|live| live.start <= start_ns && end_ns <= live.end)
+    }
+
+    /// The part of the window from `source`'s first start to its last end.
+    pub(crate) fn extent(&self, source: Source) -> Range<i64> {
+        match &self.live[source as usize][..] {
+            [] => self.window.clone(),
+            live => self.clip(&(live[0].start..live[live.len() - 1].end)),
+        }
+    }
+
+    /// The `sources` table: a row for each interval within the window, or one without times.
+    pub fn rows(&self) -> Vec<SourceRow> {
+        let mut rows = Vec::new();
+        for source in Source::ALL {
+            let notes = &self.notes[source as usize];
+            let row = |start_ns, end_ns| SourceRow {
+                source: source.name(),
+                start_ns,
+                end_ns,
+                note: (!notes.is_empty()).then(|| notes.join("; ")),
+            };
+            let before = rows.len();
+            let clipped = self.live[source as usize]
+                .iter()
+                .map(|live| self.clip(live));
+            rows.extend(
+                clipped
+                    .filter(|live| !live.is_empty())
+                    .map(|live| row(Some(live.start), happened(live.end))),
+            );
+            if rows.len() == before {
+                rows.push(row(None, None));
+            }
+        }
+        rows
+    }
+
+    fn clip(&self, interval: &Range<i64>) -> Range<i64> {
+        interval.start.max(self.window.start)..interval.end.min(self.window.end)
+    }
+}
+
+fn happened(time_ns: i64) -> Option<i64> {
+    (time_ns != NEVER).then_some(time_ns)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_hold_each_interval_within_the_window_and_each_note_once() {
+        let mut coverage = Coverage::default();
+        coverage.source_live(Source::Ops, 5);
+        coverage.begin(10);
+        coverage.source_live(Source::Cupti, 20);
+        coverage.source_ended(Source::Cupti, 30);
+        coverage.source_live(Source::Cupti, 40);
+        for note in ["no libcuda", "no libcudart", "no libcuda"] {
+            coverage.source_note(Source::CudaCalls, note);
+        }
+        assert_eq!(coverage.rows()[0].end_ns, None);
+        coverage.end(50);
+
+        let rows = coverage.rows();
+        let times: Vec<_> = rows
+            .iter()
+            .map(|row| (row.source, row.start_ns, row.end_ns))
+            .collect();
+        assert_eq!(
+            times,
+            [
+                ("ops", Some(10), Some(50)),
+                ("cuda_calls", None, None),
+                ("cupti", Some(20), Some(30)),
+                ("cupti", Some(40), Some(50)),
+            ]
+        );
+        assert_eq!(rows[1].note.as_deref(), Some("no libcuda; no libcudart"));
+    }
+}

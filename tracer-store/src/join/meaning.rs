@@ -1,0 +1,175 @@
+//! What the names of spans and kernels tell.
+
+use std::fmt;
+
+use cpp_demangle::{BorrowedSymbol, DemangleOptions, ParseOptions};
+
+use crate::event::{BACKWARD, NameId, SpanKind};
+use crate::names::Names;
+use crate::rows::Origin;
+
+/// PyTorch's kernels nest templates deeper than cpp_demangle's default allows.
+const MAX_DEMANGLE_DEPTH: u32 = 256;
+/// A short mangled name can expand without limit.
+const MAX_DEMANGLED_BYTES: usize = 16 << 10;
+
+/// The part that a span plays in a training loop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Optimizer,
+    ZeroGrad,
+    ScalerUpdate,
+    Backward,
+    DataLoader,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Plain,
+    Collective,
+    Phase(Phase),
+}
+
+/// Works out each name's meaning once.
+#[derive(Default)]
+pub struct Meanings {
+    /// A role, and the kind of span that has it.
+    spans: Vec<Option<(SpanKind, Role)>>,
+    kernels: Vec<Option<(NameId, Origin)>>,
+}
+
+impl Meanings {
+    pub fn role(&mut self, kind: SpanKind, name: NameId, names: &Names) -> Role {
+        let (owner, role) = cached(&mut self.spans, name, || span_role(names.get(name)));
+        if owner == kind { role } else { Role::Plain }
+    }
+
+    /// A kernel's demangled name, and its origin as far as the name gives it away.
+    pub fn kernel(&mut self, name: NameId, names: &mut Names) -> (NameId, Origin) {
+        cached(&mut self.kernels, name, || {
+            let origin = kernel_origin(names.get(name));
+            let demangled = demangle(names.get(name)).and_then(|text| names.try_intern(&text));
+            (demangled.unwrap_or(name), origin)
+        })
+    }
+}
+
+fn cached<T: Copy>(cache: &mut Vec<Option<T>>, name: NameId, compute: impl FnOnce() -> T) -> T {
+    let index = name.0 as usize;
+    if index >= cache.len() {
+        cache.resize(index + 1, None);
+    }
+    *cache[index].get_or_insert_with(compute)
+}
+
+fn span_role(name: &str) -> (SpanKind, Role) {
+    let annotation = |phase| (SpanKind::Annotation, Role::Phase(phase));
+    match (name.split_once('#'), name.split_once("::")) {
+        (Some(("Optimizer.step", _)), _) => annotation(Phase::Optimizer),
+        (Some(("Optimizer.zero_grad", _)), _) => annotation(Phase::ZeroGrad),
+        (Some(("enumerate(DataLoader)", _)), _) => annotation(Phase::DataLoader),
+        (_, Some(("aten", "_amp_update_scale_"))) => {
+            (SpanKind::Op, Role::Phase(Phase::ScalerUpdate))
+        }
+        (_, Some((namespace, _))) if namespace.contains("c10d") => (SpanKind::Op, Role::Collective),
+        _ if name == BACKWARD => (SpanKind::Autograd, Role::Phase(Phase::Backward)),
+        _ => (SpanKind::Op, Role::Plain),
+    }
+}
+
+fn kernel_origin(name: &str) -> Origin {
+    if name.contains("nccl") {
+        Origin::Collective
+    } else if name.starts_with("triton_") {
+        Origin::Compiled
+    } else {
+        Origin::None
+    }
+}
+
+fn demangle(name: &str) -> Option<String> {
+    // Without this, a kernel named `f` would become `float`.
+    if !name.starts_with("_Z") || name.len() > MAX_DEMANGLED_BYTES {
+        return None;
+    }
+    let parse = ParseOptions::default().recursion_limit(MAX_DEMANGLE_DEPTH);
+    let print = DemangleOptions::new().recursion_limit(MAX_DEMANGLE_DEPTH);
+    let symbol = BorrowedSymbol::new_with_options(name.as_bytes(), &parse).ok()?;
+    let mut text = Bounded(String::new());
+    symbol.structured_demangle(&mut text, &print).ok()?;
+    Some(text.0)
+}
+
+struct Bounded(String);
+
+impl fmt::Write for Bounded {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        if self.0.len() + text.len() > MAX_DEMANGLED_BYTES {
+            return Err(fmt::Error);
+        }
+        self.0.write_str(text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn kernel(raw: &str) -> (String, Origin) {
+        let mut names = Names::default();
+        let (name, origin) = Meanings::default().kernel(names.intern(raw), &mut names);
+        (names.get(name).to_owned(), origin)
+    }
+
+    #[test]
+    fn kernel_names_are_demangled_and_classified() {
+        for (raw, name, origin) in [
+            (
+                "_ZN2at6native4fillILi4EEEvPf",
+                "void at::native::fill<4>(float*)",
+                Origin::None,
+            ),
+            (
+                "_Z13ncclDevKernelPv",
+                "ncclDevKernel(void*)",
+                Origin::Collective,
+            ),
+            (
+                "triton_poi_fused_add_0",
+                "triton_poi_fused_add_0",
+                Origin::Compiled,
+            ),
+            ("f", "f", Origin::None),
+            ("_Z99broken", "_Z99broken", Origin::None),
+        ] {
+            assert_eq!(kernel(raw), (name.to_owned(), origin));
+        }
+    }
+
+    #[test]
+    fn a_name_that_nests_or_expands_without_limit_stays_mangled() {
+        let deep = format!("_Z1f{}i", "P".repeat(10_000));
+        // Each parameter is a pair of the one before it.
+        let doubling: String = ('0'..='9')
+            .chain('A'..='Z')
+            .map(|n| format!("S_IS{n}_S{n}_E"))
+            .collect();
+        for raw in [deep, format!("_Z1f1AIiiE{doubling}")] {
+            assert_eq!(kernel(&raw).0, raw);
+        }
+    }
+
+    #[test]
+    fn a_users_range_named_backward_is_not_a_backward_pass() {
+        let (mut names, mut meanings) = (Names::default(), Meanings::default());
+        let name = names.intern(BACKWARD);
+        assert_eq!(
+            meanings.role(SpanKind::Annotation, name, &names),
+            Role::Plain
+        );
+        assert_eq!(
+            meanings.role(SpanKind::Autograd, name, &names),
+            Role::Phase(Phase::Backward)
+        );
+    }
+}

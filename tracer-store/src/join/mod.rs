@@ -1,0 +1,210 @@
+//! Turns events into rows: spans into ops, hits and records into calls, and calls' correlation ids
+//! into the links of kernels and copies. It has no files and no clock but the watermark.
+//!
+//! Everything that waits is bounded by time and by count. At either bound it is written with what
+//! is known, and what it then lacks is counted as a loss.
+
+mod backlog;
+mod calls;
+mod device;
+mod host;
+mod meaning;
+mod ops;
+mod pairing;
+mod queue;
+mod spans;
+mod steps;
+
+use self::backlog::{Backlog, MAX_RECORDS};
+use self::calls::Deadlines;
+use self::device::Task;
+use self::host::Opening;
+use self::meaning::Meanings;
+use self::ops::Fate;
+use self::pairing::Record;
+use crate::coverage::Coverage;
+use crate::event::{ApiCall, Ending, HostEvent, Kernel, Transfer};
+use crate::losses::{self, Losses};
+use crate::names::Names;
+use crate::rows::Sink;
+
+const SECOND: i64 = 1_000_000_000;
+/// The year 2116. Later times are garbage, and sums of earlier ones cannot overflow.
+const MAX_TIME_NS: i64 = 1 << 62;
+
+/// The longest that anything waits: for CUPTI's record, for its call, or for its step.
+const PATIENCE_NS: i64 = 30 * SECOND;
+/// How long a record waits for others that were delivered out of order.
+const SETTLE_NS: i64 = SECOND / 2;
+/// The join works in rounds, of this long or this many events: a batch sorts and stores better.
+const ROUND_NS: i64 = SECOND / 10;
+const ROUND_EVENTS: usize = 16_384;
+
+/// Where a round's results go.
+struct Output<'a, S> {
+    sink: &'a mut S,
+    losses: &'a mut Losses,
+    coverage: &'a Coverage,
+}
+
+/// The join for one process. [`crate::Recorder`] describes how to drive it.
+#[derive(Default)]
+pub struct Join {
+    pub coverage: Coverage,
+    losses: Losses,
+    meanings: Meanings,
+    backlog: Backlog,
+    watermark_ns: i64,
+    latest_host_ns: i64,
+    round_ns: i64,
+    round_events: usize,
+    /// The records that wait, as of the last round, and those that have come since.
+    records: usize,
+}
+
+impl Join {
+    pub fn host(&mut self, event: HostEvent, names: &Names) {
+        let (HostEvent::Open { tid, time_ns, .. }
+        | HostEvent::Close { tid, time_ns, .. }
+        | HostEvent::Call { tid, time_ns, .. }) = event;
+        if !is_interval(time_ns, time_ns) {
+            return self.losses.add(losses::INVALID_HOST_TIME, 1);
+        }
+        self.round_events += 1;
+        self.latest_host_ns = self.latest_host_ns.max(time_ns);
+        let Backlog { threads, host, .. } = &mut self.backlog;
+        let Some(thread) = threads.get(tid, time_ns) else {
+            let is_row = !matches!(event, HostEvent::Close { .. });
+            return self.losses.add(losses::TOO_MANY_THREADS, is_row.into());
+        };
+        thread.calls.pairing.touch(time_ns);
+        match event {
+            HostEvent::Open {
+                token, kind, name, ..
+            } => {
+                if self.coverage.window.contains(&time_ns) {
+                    let role = self.meanings.role(kind, name, names);
+                    host.open(
+                        thread,
+                        time_ns,
+                        Opening {
+                            tid,
+                            token,
+                            kind,
+                            name,
+                            role,
+                        },
+                    );
+                }
+            }
+            HostEvent::Close { token, ending, .. } => {
+                let fate = match ending {
+                    Ending::Returned => Fate::Returned,
+                    Ending::Unwound => Fate::Unwound,
+                    Ending::Lost => Fate::Lost,
+                };
+                // An unknown span opened outside the window, or has been counted as lost already.
+                if let Some(depth) = thread.spans.find(token) {
+                    host.close(thread, depth, time_ns, fate);
+                }
+            }
+            // Also outside the window, so that its record is not taken for another call's.
+            HostEvent::Call { class, name, .. } => host.call(thread, time_ns, class, name),
+        }
+    }
+
+    pub fn api(&mut self, call: ApiCall) {
+        self.round_events += 1;
+        if !is_interval(call.start_ns, call.end_ns) {
+            return self.losses.add(losses::INVALID_TIME, 1);
+        }
+        // Rounds keep it lower, unless the watermark has stopped.
+        if self.records >= 2 * MAX_RECORDS {
+            return self.losses.add(losses::QUEUE_FULL, 1);
+        }
+        let arrived_ns = self.now_ns();
+        let Some(thread) = self.backlog.threads.get(call.tid, arrived_ns) else {
+            return self.losses.add(losses::TOO_MANY_THREADS, 1);
+        };
+        self.records += 1;
+        thread.calls.arrivals.push(Record {
+            id: self.backlog.device.widen(call.correlation_id),
+            start_ns: call.start_ns,
+            end_ns: call.end_ns,
+            arrived_ns,
+            name: call.name,
+            class: call.class,
+            is_driver: call.is_driver,
+        });
+    }
+
+    pub fn kernel(&mut self, kernel: Kernel, names: &mut Names) {
+        let (name, origin) = self.meanings.kernel(kernel.name, names);
+        self.task(Task::Kernel(Kernel { name, ..kernel }, origin));
+    }
+
+    pub fn copy(&mut self, transfer: Transfer) {
+        self.task(Task::Copy(transfer));
+    }
+
+    /// Gives `sink` the rows that are ready, now that every host event before the watermark has
+    /// come.
+    pub fn advance(&mut self, watermark_ns: i64, sink: &mut impl Sink) {
+        self.watermark_ns = self.watermark_ns.max(watermark_ns.min(MAX_TIME_NS));
+        let now_ns = self.now_ns();
+        if now_ns - self.round_ns < ROUND_NS && self.round_events < ROUND_EVENTS {
+            return;
+        }
+        (self.round_ns, self.round_events) = (now_ns, 0);
+        let deadlines = Deadlines {
+            watermark_ns: self.watermark_ns,
+            settled_ns: now_ns - SETTLE_NS,
+            cutoff_ns: now_ns - PATIENCE_NS,
+        };
+        let out = &mut Output {
+            sink,
+            losses: &mut self.losses,
+            coverage: &self.coverage,
+        };
+        self.backlog
+            .round(now_ns, self.latest_host_ns, deadlines, out);
+        self.records = self.backlog.records();
+    }
+
+    /// Gives `sink` all that is left. A window that is still open ends with the last event.
+    pub fn finish(&mut self, sink: &mut impl Sink) {
+        if self.coverage.start_ns().is_some() {
+            self.coverage
+                .end(self.watermark_ns.max(self.latest_host_ns + 1));
+        }
+        let out = &mut Output {
+            sink,
+            losses: &mut self.losses,
+            coverage: &self.coverage,
+        };
+        self.backlog.finish(out);
+    }
+
+    /// What has been lost since the last call.
+    pub fn take_losses(&mut self) -> Losses {
+        std::mem::take(&mut self.losses)
+    }
+
+    /// The clock for every wait. It stops soon after the window, so that CUPTI's last records are
+    /// waited for however long they take.
+    fn now_ns(&self) -> i64 {
+        let begun_ns = self.coverage.start_ns().unwrap_or(0);
+        let stop_ns = self.coverage.window.end.saturating_add(SECOND);
+        self.watermark_ns.max(begun_ns).min(stop_ns)
+    }
+
+    fn task(&mut self, task: Task) {
+        self.round_events += 1;
+        self.backlog.device.add(task, self.now_ns());
+    }
+}
+
+/// Whether two times can be the start and the end of something.
+fn is_interval(start_ns: i64, end_ns: i64) -> bool {
+    0 < start_ns && start_ns <= end_ns && end_ns < MAX_TIME_NS
+}

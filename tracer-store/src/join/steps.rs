@@ -1,0 +1,304 @@
+//! Finds the boundaries between steps. `docs/tables.md` gives the rules.
+//!
+//! Invariant: no boundary will be added before [`Steps::horizon`], so the step of any earlier time
+//! is final.
+
+use std::collections::VecDeque;
+
+use super::SECOND;
+use super::meaning::Phase;
+use crate::coverage::NEVER;
+use crate::rows::{StepRow, StepSource};
+
+/// How long after an optimizer another may still join its step, if no backward pass comes between.
+const NEXT_OPTIMIZER_NS: i64 = 2 * SECOND;
+/// How many boundaries are remembered, for calls that are reported late.
+const MAX_STARTS: usize = 1 << 17;
+
+/// The start or the end of a span that tells of steps.
+#[derive(Clone, Copy, Debug)]
+pub struct Mark {
+    pub time_ns: i64,
+    pub phase: Phase,
+    pub is_start: bool,
+    /// How many ops and calls came before it.
+    pub activity: u64,
+}
+
+/// What boundaries can be taken from, weakest first. Only the strongest seen so far is used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Clue {
+    #[default]
+    DataLoader,
+    /// Optimizer calls in a job that shows no backward pass to group them by.
+    LoneOptimizer,
+    Backward,
+    ZeroGrad,
+    Optimizer,
+}
+
+impl Clue {
+    /// After this many boundaries, no stronger clue is expected.
+    fn proof(self) -> usize {
+        match self {
+            Clue::Optimizer => 1,
+            // Gradients are not zeroed between micro-batches.
+            Clue::ZeroGrad => 8,
+            // More than jobs accumulate.
+            Clue::Backward | Clue::LoneOptimizer | Clue::DataLoader => 257,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Boundary {
+    time_ns: i64,
+    source: StepSource,
+    /// How many backward passes began before it.
+    passes: u64,
+}
+
+#[derive(Default)]
+pub struct Steps {
+    /// Marks at or after the watermark, in any order.
+    marks: Vec<Mark>,
+    watermark_ns: i64,
+    /// How many spans of each [`Phase`] are open, on all threads.
+    depths: [u32; 5],
+    passes: u64,
+    passes_at_zero_grad: u64,
+    activity_at_fetch: Option<u64>,
+
+    clue: Clue,
+    clue_count: usize,
+    /// Boundaries that a stronger clue would still overrule.
+    candidates: VecDeque<Boundary>,
+    /// The end of the latest optimizer, which the next one may move.
+    pending: Option<Boundary>,
+    /// How many optimizers ran for the pending boundary, and for the one before it.
+    optimizers: u32,
+    usual_optimizers: u32,
+
+    last: Option<Boundary>,
+    /// When the latest steps began. The first is step `first_step`.
+    starts: VecDeque<i64>,
+    first_step: u32,
+    whole: Vec<StepRow>,
+}
+
+impl Steps {
+    pub fn mark(&mut self, mark: Mark) {
+        self.marks.push(mark);
+    }
+
+    pub fn waiting_marks(&self) -> usize {
+        self.marks.len()
+    }
+
+    /// Takes in the marks before the watermark. Those from the window's end on are dropped.
+    pub fn advance(&mut self, watermark_ns: i64, end_ns: i64) {
+        self.marks.retain(|mark| mark.time_ns < end_ns);
+        self.take_until(watermark_ns.min(end_ns));
+    }
+
+    fn take_until(&mut self, watermark_ns: i64) {
+        self.watermark_ns = self.watermark_ns.max(watermark_ns);
+        let mut marks = std::mem::take(&mut self.marks);
+        marks.sort_by_key(|mark| mark.time_ns);
+        let due = marks.partition_point(|mark| mark.time_ns < self.watermark_ns);
+        marks.drain(..due).for_each(|mark| self.take(mark));
+        self.marks = marks;
+
+        let stale = |pending: Boundary| self.watermark_ns - pending.time_ns > NEXT_OPTIMIZER_NS;
+        if self.pending.is_some_and(stale) && self.depths[Phase::Optimizer as usize] == 0 {
+            self.confirm_pending();
+        }
+    }
+
+    pub fn horizon(&self) -> i64 {
+        let undecided = self.pending.iter().chain(self.candidates.front());
+        undecided.fold(self.watermark_ns, |horizon, boundary| {
+            horizon.min(boundary.time_ns)
+        })
+    }
+
+    /// Moves the horizon to `time_ns`, because rows cannot be held any longer. Boundaries that may
+    /// be those of micro-batches are dropped: no step is better than a wrong one.
+    pub fn force(&mut self, time_ns: i64) {
+        if self.watermark_ns < time_ns {
+            self.take_until(time_ns);
+        }
+        if self
+            .pending
+            .is_some_and(|pending| pending.time_ns < time_ns)
+        {
+            self.confirm_pending();
+        }
+        while self
+            .candidates
+            .front()
+            .is_some_and(|first| first.time_ns < time_ns)
+        {
+            if self.clue == Clue::ZeroGrad && self.clue_count > 1 {
+                self.trust_candidates();
+            } else {
+                self.candidates.pop_front();
+            }
+        }
+    }
+
+    /// Decides everything, on the marks before the window's end.
+    pub fn finish(&mut self, end_ns: i64) {
+        self.advance(end_ns, end_ns);
+        // The window may have closed between two optimizers of one step, which is then not whole.
+        let is_whole = |pending: Boundary| {
+            pending.source == StepSource::Scaler || self.optimizers >= self.usual_optimizers
+        };
+        if self.pending.is_some_and(is_whole) {
+            self.confirm_pending();
+        }
+        // A few optimizers and nothing else are likelier the end of one step than several steps.
+        if self.clue != Clue::LoneOptimizer || self.clue_count > 4 {
+            self.trust_candidates();
+        }
+        self.pending = None;
+        self.candidates.clear();
+        self.watermark_ns = NEVER;
+    }
+
+    /// The step that `time_ns`, which is before the horizon, lies in.
+    pub fn at(&self, time_ns: i64) -> Option<u32> {
+        let begun = match self.starts.back() {
+            Some(&last) if last <= time_ns => self.starts.len(),
+            _ => self.starts.partition_point(|&start| start <= time_ns),
+        };
+        Some(self.first_step.wrapping_add(begun.checked_sub(1)? as u32))
+    }
+
+    /// The steps that have ended since the last call.
+    pub fn take_whole(&mut self) -> Vec<StepRow> {
+        std::mem::take(&mut self.whole)
+    }
+
+    fn take(&mut self, mark: Mark) {
+        let depth = &mut self.depths[mark.phase as usize];
+        let outside = if mark.is_start {
+            *depth
+        } else {
+            depth.saturating_sub(1)
+        };
+        *depth = outside + u32::from(mark.is_start);
+        if outside > 0 {
+            return;
+        }
+        let passes = self.passes;
+        let boundary = |source| Boundary {
+            time_ns: mark.time_ns,
+            source,
+            passes,
+        };
+        match (mark.phase, mark.is_start) {
+            (Phase::Backward, true) => self.begin_pass(),
+            (Phase::Backward, false) => self.offer(Clue::Backward, boundary(StepSource::Backward)),
+            (Phase::Optimizer, false) => self.end_update(boundary(StepSource::Optimizer)),
+            (Phase::ScalerUpdate, false) => self.end_update(boundary(StepSource::Scaler)),
+            (Phase::ZeroGrad, true) if passes > self.passes_at_zero_grad => {
+                self.passes_at_zero_grad = passes;
+                self.offer(Clue::ZeroGrad, boundary(StepSource::ZeroGrad));
+            }
+            // Fetches with no work between them are one: an epoch ends with one that gets nothing.
+            (Phase::DataLoader, true) if self.activity_at_fetch != Some(mark.activity) => {
+                self.offer(Clue::DataLoader, boundary(StepSource::DataLoader));
+            }
+            (Phase::DataLoader, false) if mark.activity > 0 => {
+                self.activity_at_fetch = Some(mark.activity);
+            }
+            _ => {}
+        }
+    }
+
+    fn begin_pass(&mut self) {
+        if self.clue == Clue::LoneOptimizer {
+            // Not alone after all: the capture began after their step's backward pass.
+            if let Some(last) = self.candidates.pop_back() {
+                self.offer(Clue::Optimizer, last);
+            }
+        }
+        self.confirm_pending();
+        self.strengthen(Clue::Backward);
+        self.passes += 1;
+    }
+
+    /// An optimizer has stepped, or a GradScaler has updated its scale.
+    fn end_update(&mut self, boundary: Boundary) {
+        let stepped = boundary.source == StepSource::Optimizer;
+        if self.passes == 0 {
+            if stepped || self.clue < Clue::LoneOptimizer {
+                self.offer(Clue::LoneOptimizer, boundary);
+            }
+        } else if self.last.is_none_or(|last| last.passes < self.passes) {
+            self.strengthen(Clue::Optimizer);
+            self.optimizers += u32::from(stepped);
+            if stepped || self.pending.is_none() {
+                self.pending = Some(boundary);
+            }
+        }
+    }
+
+    fn confirm_pending(&mut self) {
+        if let Some(pending) = self.pending.take() {
+            if self.optimizers > 0 {
+                self.usual_optimizers = std::mem::take(&mut self.optimizers);
+            }
+            self.offer(Clue::Optimizer, pending);
+        }
+    }
+
+    fn strengthen(&mut self, clue: Clue) {
+        if clue > self.clue {
+            self.clue = clue;
+            self.clue_count = 0;
+            self.candidates.clear();
+        }
+    }
+
+    fn offer(&mut self, clue: Clue, boundary: Boundary) {
+        self.strengthen(clue);
+        if clue == self.clue {
+            self.candidates.push_back(boundary);
+            self.clue_count += 1;
+            if self.clue_count >= clue.proof() {
+                self.trust_candidates();
+            }
+        }
+    }
+
+    fn trust_candidates(&mut self) {
+        self.clue_count = self.clue_count.max(self.clue.proof());
+        while let Some(boundary) = self.candidates.pop_front() {
+            self.commit(boundary);
+        }
+    }
+
+    fn commit(&mut self, boundary: Boundary) {
+        if let Some(last) = self.last {
+            if boundary.time_ns <= last.time_ns {
+                return;
+            }
+            self.whole.push(StepRow {
+                step: self.first_step.wrapping_add(self.starts.len() as u32 - 1),
+                start_ns: last.time_ns,
+                dur_ns: boundary.time_ns - last.time_ns,
+                probed: true,
+                source: boundary.source,
+                microbatches: Some(boundary.passes - last.passes).filter(|&passes| passes > 0),
+            });
+        }
+        self.last = Some(boundary);
+        if self.starts.len() == MAX_STARTS {
+            self.starts.pop_front();
+            self.first_step = self.first_step.wrapping_add(1);
+        }
+        self.starts.push_back(boundary.time_ns);
+    }
+}

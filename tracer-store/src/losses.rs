@@ -1,0 +1,50 @@
+//! Counts of what a trace lacks.
+
+use std::collections::BTreeMap;
+
+/// A `source` and a `reason` of the `losses` table.
+pub type Loss = (&'static str, &'static str);
+
+/// A span's end was not seen.
+pub const SPAN_END: Loss = ("ops", "span_end_not_seen");
+/// A span was given up because too many were open.
+pub const SPAN_EVICTED: Loss = ("ops", "too_many_open_spans");
+/// A host event's time is zero or absurd.
+pub const INVALID_HOST_TIME: Loss = ("ops", "invalid_time");
+/// The probes saw a launch that CUPTI should have reported and did not.
+pub const LAUNCH_UNREPORTED: Loss = ("cupti", "launch_not_reported");
+/// An API record came after its call had been written without it.
+pub const RECORD_LATE: Loss = ("cupti", "record_too_late");
+/// A record's times are zero, reversed or absurd.
+pub const INVALID_TIME: Loss = ("cupti", "invalid_time");
+pub const KERNEL_WITHOUT_CALL: Loss = ("cupti", "kernel_without_call");
+pub const COPY_WITHOUT_CALL: Loss = ("cupti", "copy_without_call");
+/// A call that only CUPTI saw came after its thread's spans had been forgotten.
+pub const OP_FORGOTTEN: Loss = ("join", "op_of_call_forgotten");
+/// An event was dropped because its queue was full.
+pub const QUEUE_FULL: Loss = ("join", "queue_full");
+/// An event was dropped because too many threads were active.
+pub const TOO_MANY_THREADS: Loss = ("join", "too_many_threads");
+/// A name was stored as its pattern, or not at all.
+pub const NAME_REPLACED: Loss = ("join", "too_many_names");
+
+/// Counts by source and reason. None is zero.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Losses(BTreeMap<Loss, u64>);
+
+impl Losses {
+    pub fn add(&mut self, loss: Loss, count: u64) {
+        if count > 0 {
+            let total = self.0.entry(loss).or_default();
+            *total = total.saturating_add(count);
+        }
+    }
+
+    pub fn get(&self, loss: Loss) -> u64 {
+        self.0.get(&loss).copied().unwrap_or(0)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Loss, u64)> {
+        self.0.iter().map(|(&loss, &count)| (loss, count))
+    }
+}

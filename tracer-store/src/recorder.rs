@@ -1,0 +1,120 @@
+//! A live capture: events in, a growing trace out.
+
+use std::path::Path;
+
+use crate::event::{DeviceEvent, HostEvent};
+use crate::join::Join;
+use crate::names::Names;
+use crate::writer::Writer;
+use crate::{Error, Process, Progress, Source};
+
+/// How often rows become visible to readers, and safe from the tracer's death.
+const ROLL_NS: u64 = 2_000_000_000;
+
+/// Joins one process's events and writes them as a trace, in bounded memory.
+///
+/// Dropped without [`Self::finish`], it leaves a trace that opens and is marked incomplete.
+pub struct Recorder {
+    join: Join,
+    writer: Writer,
+    /// The watermark at the last roll, or `None` when there is news that should not wait.
+    rolled_ns: Option<i64>,
+}
+
+impl Recorder {
+    /// Makes the folder `dir`, which must not exist, and an empty trace in it.
+    pub fn create(dir: &Path, process: Process) -> Result<Recorder, Error> {
+        Ok(Recorder {
+            join: Join::default(),
+            writer: Writer::create(dir, process)?,
+            rolled_ns: None,
+        })
+    }
+
+    /// The table that the names in events must come from.
+    pub fn names(&mut self) -> &mut Names {
+        self.writer.names()
+    }
+
+    /// From `time_ns` on, `source` reports all that it should.
+    pub fn source_live(&mut self, source: Source, time_ns: i64) {
+        self.join.coverage.source_live(source, time_ns);
+    }
+
+    pub fn source_ended(&mut self, source: Source, time_ns: i64) {
+        self.join.coverage.source_ended(source, time_ns);
+    }
+
+    /// Says why `source` is missing or reduced, and how to get it. Notes accumulate.
+    pub fn source_note(&mut self, source: Source, note: &str) {
+        self.join.coverage.source_note(source, note);
+    }
+
+    /// Opens the window. Call it before giving any event from inside the window.
+    pub fn begin(&mut self, time_ns: i64) {
+        self.join.coverage.begin(time_ns);
+        self.rolled_ns = None;
+    }
+
+    /// Closes the window, at or after the last watermark. Events may still come.
+    pub fn end(&mut self, time_ns: i64) {
+        self.join.coverage.end(time_ns);
+    }
+
+    pub fn host(&mut self, event: HostEvent) {
+        self.join.host(event, self.writer.names());
+    }
+
+    pub fn device(&mut self, event: DeviceEvent) {
+        let names = self.writer.names();
+        match event {
+            DeviceEvent::Api(call) => self.join.api(call),
+            DeviceEvent::Kernel(kernel) => self.join.kernel(kernel, names),
+            DeviceEvent::Copy(transfer) => self.join.copy(transfer),
+            DeviceEvent::Device(device) => self.writer.device(device),
+        }
+    }
+
+    /// Counts what was lost before it reached the recorder.
+    pub fn lost(&mut self, source: &'static str, reason: &'static str, count: u64) {
+        self.writer.lost((source, reason), count);
+    }
+
+    /// Joins and writes what it can, given that every host event before the watermark has come.
+    ///
+    /// The watermark is also the recorder's clock, so it must move while the job is idle. Call
+    /// this every 10 ms or so, and at least once in 65,536 events.
+    pub fn advance(&mut self, host_watermark_ns: i64) -> Result<(), Error> {
+        self.join.advance(host_watermark_ns, &mut self.writer);
+        self.pass_on_losses();
+        let due = |rolled_ns| host_watermark_ns.abs_diff(rolled_ns) >= ROLL_NS;
+        if self.rolled_ns.is_none_or(due) || self.writer.is_full() {
+            self.rolled_ns = Some(host_watermark_ns);
+            self.writer.roll(&self.join.coverage)?;
+        }
+        Ok(())
+    }
+
+    /// What has been joined so far. Calls and kernels trail the job by a second or so.
+    pub fn progress(&self) -> Progress {
+        self.writer.progress()
+    }
+
+    /// Writes all that is left and marks the trace complete.
+    pub fn finish(mut self) -> Result<Progress, Error> {
+        self.join.finish(&mut self.writer);
+        self.pass_on_losses();
+        self.writer.finish(&self.join.coverage)
+    }
+
+    /// Removes the trace, for a capture that never began.
+    pub fn discard(self) {
+        self.writer.discard();
+    }
+
+    fn pass_on_losses(&mut self) {
+        for (loss, count) in self.join.take_losses().iter() {
+            self.writer.lost(loss, count);
+        }
+    }
+}

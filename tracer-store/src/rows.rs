@@ -1,0 +1,177 @@
+//! Finished rows: what the join, or anything else that makes a trace, gives to the writer.
+
+use std::num::NonZeroU64;
+
+use crate::event::{CallClass, Kernel, NameId, SpanKind, Tid, Transfer, TransferKind};
+
+/// Takes rows. Their order is free, but rows in order of time take the least room.
+pub trait Sink {
+    fn op(&mut self, row: OpRow);
+    fn call(&mut self, row: CallRow);
+    fn kernel(&mut self, row: KernelRow);
+    fn copy(&mut self, row: CopyRow);
+    fn step(&mut self, row: StepRow);
+}
+
+/// Tells a row from the others of its table and rank. The writer makes a trace-wide id of it.
+pub type Serial = NonZeroU64;
+
+/// The traced process.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Process {
+    pub rank: i32,
+    pub pid: u32,
+    pub host: String,
+    pub command: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OpRow {
+    pub serial: Serial,
+    pub parent: Option<Serial>,
+    pub kind: SpanKind,
+    pub name: NameId,
+    pub tid: Tid,
+    pub step: Option<u32>,
+    pub start_ns: i64,
+    pub dur_ns: Option<i64>,
+    pub status: Status,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CallRow {
+    pub serial: Serial,
+    pub op: Option<Serial>,
+    pub name: NameId,
+    pub class: CallClass,
+    pub correlation_id: Option<u32>,
+    pub tid: Tid,
+    pub step: Option<u32>,
+    pub start_ns: i64,
+    pub dur_ns: Option<i64>,
+}
+
+/// What a kernel or a copy is put down to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Attribution {
+    pub call: Option<Serial>,
+    pub op: Option<Serial>,
+    pub step: Option<u32>,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KernelRow {
+    pub attribution: Attribution,
+    /// Its name is stored as it is, so demangle it first.
+    pub kernel: Kernel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CopyRow {
+    pub attribution: Attribution,
+    pub transfer: Transfer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StepRow {
+    pub step: u32,
+    pub start_ns: i64,
+    pub dur_ns: i64,
+    pub probed: bool,
+    pub source: StepSource,
+    pub microbatches: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SourceRow {
+    pub source: &'static str,
+    pub start_ns: Option<i64>,
+    pub end_ns: Option<i64>,
+    pub note: Option<String>,
+}
+
+/// The `ops.status` column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Ok,
+    Unwound,
+    Lost,
+    Open,
+}
+
+/// The `origin` column of kernels and copies. Of those that apply, the first counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Origin {
+    Graph,
+    Collective,
+    Compiled,
+    Op,
+    None,
+}
+
+/// The `steps.source` column: what ended the step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StepSource {
+    Optimizer,
+    Scaler,
+    ZeroGrad,
+    Backward,
+    DataLoader,
+}
+
+/// An enum that is stored as text.
+pub trait Label: Copy {
+    /// Every text, in the order of [`Self::index`].
+    const TEXTS: &[&str];
+
+    fn index(self) -> usize;
+}
+
+macro_rules! labels {
+    ($type:ident { $($variant:ident => $text:literal),* $(,)? }) => {
+        impl Label for $type {
+            const TEXTS: &[&str] = &[$($text),*];
+
+            fn index(self) -> usize {
+                enum Position { $($variant),* }
+                match self {
+                    $($type::$variant => Position::$variant as usize),*
+                }
+            }
+        }
+    };
+}
+
+labels!(SpanKind { Op => "op", Autograd => "autograd", Annotation => "annotation" });
+labels!(Status { Ok => "ok", Unwound => "unwound", Lost => "lost", Open => "open" });
+labels!(CallClass {
+    Launch => "launch",
+    GraphLaunch => "graph_launch",
+    Copy => "copy",
+    Memset => "memset",
+    Sync => "sync",
+});
+labels!(Origin {
+    Graph => "graph",
+    Collective => "collective",
+    Compiled => "compiled",
+    Op => "op",
+    None => "none",
+});
+labels!(TransferKind {
+    HostToDevice => "HtoD",
+    DeviceToHost => "DtoH",
+    DeviceToDevice => "DtoD",
+    HostToHost => "HtoH",
+    PeerToPeer => "PtoP",
+    Memset => "memset",
+    Other => "other",
+});
+labels!(StepSource {
+    Optimizer => "optimizer",
+    Scaler => "scaler",
+    ZeroGrad => "zero_grad",
+    Backward => "backward",
+    DataLoader => "dataloader",
+});

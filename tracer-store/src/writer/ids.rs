@@ -1,0 +1,51 @@
+//! Ids that are unique in a whole trace, with no word between the writers of its ranks.
+//!
+//! From the top bit down: 0, the serial's high 10 bits, 17 bits of rank, 2 of table, and the
+//! serial's low 34. So ids stay under 2^53, where JavaScript and `float64` hold them exactly, for
+//! the first 17 billion rows of a rank's table, and stay unique after that.
+
+use crate::rows::Serial;
+
+const SERIAL_BITS: u32 = 34;
+const TABLE_BITS: u32 = 2;
+const RANK_BITS: u32 = 17;
+
+pub const MAX_RANK: i32 = (1 << RANK_BITS) - 1;
+
+/// The tables whose rows have ids.
+#[derive(Clone, Copy)]
+pub enum IdSpace {
+    Ops,
+    Calls,
+    Kernels,
+    Copies,
+}
+
+impl IdSpace {
+    pub fn id(self, rank: i32, serial: Serial) -> i64 {
+        let low = serial.get() & ((1 << SERIAL_BITS) - 1);
+        let high = serial.get() >> SERIAL_BITS;
+        let space = (high << RANK_BITS | rank as u64) << TABLE_BITS | self as u64;
+        (space << SERIAL_BITS | low) as i64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::IdSpace::*;
+    use super::*;
+
+    #[test]
+    fn ids_are_positive_distinct_and_exact_as_floats_for_17_billion_rows() {
+        let mut seen = std::collections::HashSet::new();
+        for space in [Ops, Calls, Kernels, Copies] {
+            for rank in [0, 1, 2, MAX_RANK] {
+                for serial in [1, 2, (1 << 34) - 1, 1 << 34, (1 << 34) + 1, (1 << 44) - 1] {
+                    let id = space.id(rank, Serial::new(serial).unwrap());
+                    assert!(id > 0 && seen.insert(id));
+                    assert_eq!(id < 1 << 53, serial < 1 << 34);
+                }
+            }
+        }
+    }
+}
