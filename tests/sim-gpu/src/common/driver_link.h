@@ -23,9 +23,9 @@ inline Shared &shared() {
 }  // namespace simgpu
 
 // The entry point `name`, which has the signature of `like`.
-#define DRIVER_LIKE(like, name)                                                               \
-  ([] {                                                                                       \
+#define DRIVER_LIKE(like, name)                                                                \
+  ([] {                                                                                        \
     static const auto entry = reinterpret_cast<decltype(&like)>(simgpu::driver_symbol(#name)); \
-    return entry;                                                                             \
+    return entry;                                                                              \
   }())
 #define DRIVER(name) DRIVER_LIKE(name, name)

@@ -1,6 +1,6 @@
 // cuBLAS: each product is one driver launch on the handle's stream.
 #include "common/no_half_types.h"
-
+// Only after the above.
 #include <cublas_v2.h>
 
 #include "common/library_kernel.h"
@@ -72,26 +72,26 @@ cublasStatus_t cublasGetPointerMode_v2(cublasHandle_t handle, cublasPointerMode_
 }
 
 // Defines the products of one precision.
-#define PRODUCTS(letter, T, kernel)                                                               \
-  cublasStatus_t cublas##letter##gemm_v2(cublasHandle_t handle, cublasOperation_t,                \
-                                         cublasOperation_t, int m, int n, int, const T *,         \
-                                         const T *, int, const T *, int, const T *, T *, int) {   \
-    return product<kernel>(handle, m, n);                                                         \
-  }                                                                                               \
-  cublasStatus_t cublas##letter##gemmStridedBatched(                                              \
-      cublasHandle_t handle, cublasOperation_t, cublasOperation_t, int m, int n, int, const T *,  \
-      const T *, int, long long, const T *, int, long long, const T *, T *, int, long long,       \
-      int batches) {                                                                              \
-    return product<kernel>(handle, m, n, batches);                                                \
-  }                                                                                               \
-  cublasStatus_t cublas##letter##gemv_v2(cublasHandle_t handle, cublasOperation_t, int m, int,    \
-                                         const T *, const T *, int, const T *, int, const T *,    \
-                                         T *, int) {                                              \
-    return product<kVector>(handle, m, 1);                                                        \
-  }                                                                                               \
-  cublasStatus_t cublas##letter##dot_v2(cublasHandle_t handle, int n, const T *, int, const T *,  \
-                                        int, T *) {                                               \
-    return product<kDot>(handle, n, 1);                                                           \
+#define PRODUCTS(letter, T, kernel)                                                              \
+  cublasStatus_t cublas##letter##gemm_v2(cublasHandle_t handle, cublasOperation_t,               \
+                                         cublasOperation_t, int m, int n, int, const T *,        \
+                                         const T *, int, const T *, int, const T *, T *, int) {  \
+    return product<kernel>(handle, m, n);                                                        \
+  }                                                                                              \
+  cublasStatus_t cublas##letter##gemmStridedBatched(                                             \
+      cublasHandle_t handle, cublasOperation_t, cublasOperation_t, int m, int n, int, const T *, \
+      const T *, int, long long, const T *, int, long long, const T *, T *, int, long long,      \
+      int batches) {                                                                             \
+    return product<kernel>(handle, m, n, batches);                                               \
+  }                                                                                              \
+  cublasStatus_t cublas##letter##gemv_v2(cublasHandle_t handle, cublasOperation_t, int m, int,   \
+                                         const T *, const T *, int, const T *, int, const T *,   \
+                                         T *, int) {                                             \
+    return product<kVector>(handle, m, 1);                                                       \
+  }                                                                                              \
+  cublasStatus_t cublas##letter##dot_v2(cublasHandle_t handle, int n, const T *, int, const T *, \
+                                        int, T *) {                                              \
+    return product<kDot>(handle, n, 1);                                                          \
   }
 
 PRODUCTS(S, float, kSingle)

@@ -1,6 +1,6 @@
 // cuBLASLt: a matmul is one driver launch, sized by its output. Other attributes are ignored.
 #include "common/no_half_types.h"
-
+// Only after the above.
 #include <cublasLt.h>
 
 #include "common/library_kernel.h"

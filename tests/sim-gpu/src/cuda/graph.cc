@@ -1,4 +1,6 @@
 // Stream capture and graph replay. A graph is a list that replays in capture order on one stream.
+#include <algorithm>
+
 #include "cuda/timeline.h"
 
 struct CUgraphExec_st {

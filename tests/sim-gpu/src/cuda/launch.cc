@@ -1,4 +1,5 @@
 // Modules, functions and kernel launches. Code is never read: a function is its name.
+#include <algorithm>
 #include <string>
 
 #include "common/hardware.h"
@@ -66,14 +67,11 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction function) {
   DRIVER_CALL(cuFuncGetAttribute, value, which, function);
   switch (which) {
-    case CU_FUNC_ATTRIBUTE_NUM_REGS:
-      *value = hardware::kRegistersPerThread;
-      break;
+    case CU_FUNC_ATTRIBUTE_NUM_REGS: *value = hardware::kRegistersPerThread; break;
     case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
       *value = hardware::attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
       break;
-    default:
-      *value = 0;
+    default: *value = 0;
   }
   return CUDA_SUCCESS;
 }
@@ -101,10 +99,9 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction fun
 
 // Defines the launches once plainly and once as `_ptsz` twins.
 #define LAUNCHES(twin, stream_of)                                                                 \
-  extern "C" CUresult cuLaunchKernel##twin(CUfunction function, unsigned gx, unsigned gy,         \
-                                           unsigned gz, unsigned bx, unsigned by, unsigned bz,    \
-                                           unsigned shared_bytes, CUstream stream,                \
-                                           void **arguments, void **extra) {                      \
+  extern "C" CUresult cuLaunchKernel##twin(                                                       \
+      CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,       \
+      unsigned bz, unsigned shared_bytes, CUstream stream, void **arguments, void **extra) {      \
     DRIVER_LAUNCH_CALL(cuLaunchKernel##twin, name_of(function), function, gx, gy, gz, bx, by, bz, \
                        shared_bytes, stream, arguments, extra);                                   \
     return finish(call, launch(function, {gx, gy, gz}, {bx, by, bz}, shared_bytes,                \

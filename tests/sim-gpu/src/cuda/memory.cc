@@ -150,42 +150,41 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdevicep
       *static_cast<CUmemorytype *>(value) =
           region.kind == kOnDevice ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST;
       return CUDA_SUCCESS;
-    default:
-      return finish(call, CUDA_ERROR_NOT_SUPPORTED);
+    default: return finish(call, CUDA_ERROR_NOT_SUPPORTED);
   }
 }
 
 // Defines the transfers once plainly and once as `_ptsz` twins.
-#define TRANSFERS(twin, stream_of)                                                            \
-  extern "C" CUresult cuMemcpyAsync##twin(CUdeviceptr to, CUdeviceptr from, size_t bytes,     \
-                                          CUstream stream) {                                  \
-    DRIVER_CALL(cuMemcpyAsync##twin, to, from, bytes, stream);                                \
-    copy(host_pointer(to), host_pointer(from), bytes, stream_of(stream));                     \
-    return CUDA_SUCCESS;                                                                      \
-  }                                                                                           \
-  extern "C" CUresult cuMemcpyHtoDAsync_v2##twin(CUdeviceptr to, const void *from,            \
-                                                 size_t bytes, CUstream stream) {             \
-    DRIVER_CALL(cuMemcpyHtoDAsync_v2##twin, to, from, bytes, stream);                         \
-    copy(host_pointer(to), from, bytes, stream_of(stream));                                   \
-    return CUDA_SUCCESS;                                                                      \
-  }                                                                                           \
-  extern "C" CUresult cuMemcpyDtoHAsync_v2##twin(void *to, CUdeviceptr from, size_t bytes,    \
-                                                 CUstream stream) {                           \
-    DRIVER_CALL(cuMemcpyDtoHAsync_v2##twin, to, from, bytes, stream);                         \
-    copy(to, host_pointer(from), bytes, stream_of(stream));                                   \
-    return CUDA_SUCCESS;                                                                      \
-  }                                                                                           \
-  extern "C" CUresult cuMemcpyDtoDAsync_v2##twin(CUdeviceptr to, CUdeviceptr from,            \
-                                                 size_t bytes, CUstream stream) {             \
-    DRIVER_CALL(cuMemcpyDtoDAsync_v2##twin, to, from, bytes, stream);                         \
-    copy(host_pointer(to), host_pointer(from), bytes, stream_of(stream));                     \
-    return CUDA_SUCCESS;                                                                      \
-  }                                                                                           \
-  extern "C" CUresult cuMemsetD8Async##twin(CUdeviceptr to, unsigned char value, size_t bytes, \
-                                            CUstream stream) {                                \
-    DRIVER_CALL(cuMemsetD8Async##twin, to, value, bytes, stream);                             \
-    set(to, value, bytes, stream_of(stream));                                                 \
-    return CUDA_SUCCESS;                                                                      \
+#define TRANSFERS(twin, stream_of)                                                               \
+  extern "C" CUresult cuMemcpyAsync##twin(CUdeviceptr to, CUdeviceptr from, size_t bytes,        \
+                                          CUstream stream) {                                     \
+    DRIVER_CALL(cuMemcpyAsync##twin, to, from, bytes, stream);                                   \
+    copy(host_pointer(to), host_pointer(from), bytes, stream_of(stream));                        \
+    return CUDA_SUCCESS;                                                                         \
+  }                                                                                              \
+  extern "C" CUresult cuMemcpyHtoDAsync_v2##twin(CUdeviceptr to, const void *from, size_t bytes, \
+                                                 CUstream stream) {                              \
+    DRIVER_CALL(cuMemcpyHtoDAsync_v2##twin, to, from, bytes, stream);                            \
+    copy(host_pointer(to), from, bytes, stream_of(stream));                                      \
+    return CUDA_SUCCESS;                                                                         \
+  }                                                                                              \
+  extern "C" CUresult cuMemcpyDtoHAsync_v2##twin(void *to, CUdeviceptr from, size_t bytes,       \
+                                                 CUstream stream) {                              \
+    DRIVER_CALL(cuMemcpyDtoHAsync_v2##twin, to, from, bytes, stream);                            \
+    copy(to, host_pointer(from), bytes, stream_of(stream));                                      \
+    return CUDA_SUCCESS;                                                                         \
+  }                                                                                              \
+  extern "C" CUresult cuMemcpyDtoDAsync_v2##twin(CUdeviceptr to, CUdeviceptr from, size_t bytes, \
+                                                 CUstream stream) {                              \
+    DRIVER_CALL(cuMemcpyDtoDAsync_v2##twin, to, from, bytes, stream);                            \
+    copy(host_pointer(to), host_pointer(from), bytes, stream_of(stream));                        \
+    return CUDA_SUCCESS;                                                                         \
+  }                                                                                              \
+  extern "C" CUresult cuMemsetD8Async##twin(CUdeviceptr to, unsigned char value, size_t bytes,   \
+                                            CUstream stream) {                                   \
+    DRIVER_CALL(cuMemsetD8Async##twin, to, value, bytes, stream);                                \
+    set(to, value, bytes, stream_of(stream));                                                    \
+    return CUDA_SUCCESS;                                                                         \
   }
 
 TRANSFERS(, )

@@ -27,9 +27,7 @@ uint64_t duration(const Work &work) {
 void execute(const Command &command) {
   Counters &count = simgpu_shared.count;
   switch (command.work.kind) {
-    case Work::Kind::kernel:
-      count.kernels++;
-      break;
+    case Work::Kind::kernel: count.kernels++; break;
     case Work::Kind::copy:
       memmove(command.destination, command.source, command.work.bytes);
       count.copies++;

@@ -44,9 +44,14 @@ struct Configuration {
 thread_local std::vector<Configuration> configurations;
 
 CUlaunchConfig driver_config(const cudaLaunchConfig_t &config) {
-  return {config.gridDim.x,  config.gridDim.y,  config.gridDim.z,
-          config.blockDim.x, config.blockDim.y, config.blockDim.z,
-          unsigned(config.dynamicSmemBytes), config.stream};
+  return {config.gridDim.x,
+          config.gridDim.y,
+          config.gridDim.z,
+          config.blockDim.x,
+          config.blockDim.y,
+          config.blockDim.z,
+          unsigned(config.dynamicSmemBytes),
+          config.stream};
 }
 
 }  // namespace
@@ -91,38 +96,37 @@ cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared_b
 
 // Defines the launches once plainly and once as `_ptsz` twins. `__cudaLaunchKernel` has the
 // instructions of the real one: an empty frame and a jump.
-#define LAUNCHES(twin)                                                                            \
-  extern "C" cudaError_t cudaLaunchKernel##twin(const void *stub, dim3 grid, dim3 block,          \
-                                                void **arguments, size_t shared_bytes,            \
-                                                cudaStream_t stream) {                            \
-    Kernel &kernel = kernel_of(stub);                                                             \
+#define LAUNCHES(twin)                                                                             \
+  extern "C" cudaError_t cudaLaunchKernel##twin(const void *stub, dim3 grid, dim3 block,           \
+                                                void **arguments, size_t shared_bytes,             \
+                                                cudaStream_t stream) {                             \
+    Kernel &kernel = kernel_of(stub);                                                              \
     RUNTIME_LAUNCH_CALL(cudaLaunchKernel##twin##_v7000, kernel.name, stub, grid, block, arguments, \
-                        shared_bytes, stream);                                                    \
-    return finish(call, DRIVER_LIKE(cuLaunchKernel, cuLaunchKernel##twin)(                        \
-                            kernel.function(), grid.x, grid.y, grid.z, block.x, block.y, block.z, \
-                            shared_bytes, stream, arguments, nullptr));                           \
-  }                                                                                               \
-  extern "C" [[gnu::naked]] void __cudaLaunchKernel##twin() {                                     \
-    asm("push %rbp; mov %rsp, %rbp; pop %rbp; jmp cudaLaunchKernel" #twin "@PLT");                \
-  }                                                                                               \
-  extern "C" cudaError_t cudaLaunchCooperativeKernel##twin(const void *stub, dim3 grid,           \
-                                                           dim3 block, void **arguments,          \
-                                                           size_t shared_bytes,                   \
-                                                           cudaStream_t stream) {                 \
-    Kernel &kernel = kernel_of(stub);                                                             \
+                        shared_bytes, stream);                                                     \
+    return finish(call, DRIVER_LIKE(cuLaunchKernel, cuLaunchKernel##twin)(                         \
+                            kernel.function(), grid.x, grid.y, grid.z, block.x, block.y, block.z,  \
+                            shared_bytes, stream, arguments, nullptr));                            \
+  }                                                                                                \
+  extern "C" [[gnu::naked]] void __cudaLaunchKernel##twin() {                                      \
+    asm("push %rbp; mov %rsp, %rbp; pop %rbp; jmp cudaLaunchKernel" #twin "@PLT");                 \
+  }                                                                                                \
+  extern "C" cudaError_t cudaLaunchCooperativeKernel##twin(                                        \
+      const void *stub, dim3 grid, dim3 block, void **arguments, size_t shared_bytes,              \
+      cudaStream_t stream) {                                                                       \
+    Kernel &kernel = kernel_of(stub);                                                              \
     RUNTIME_LAUNCH_CALL(cudaLaunchCooperativeKernel##twin##_v9000, kernel.name, stub, grid, block, \
-                        arguments, shared_bytes, stream);                                         \
-    return finish(call, DRIVER_LIKE(cuLaunchCooperativeKernel, cuLaunchCooperativeKernel##twin)(  \
-                            kernel.function(), grid.x, grid.y, grid.z, block.x, block.y, block.z, \
-                            shared_bytes, stream, arguments));                                    \
-  }                                                                                               \
-  extern "C" cudaError_t cudaLaunchKernelExC##twin(const cudaLaunchConfig_t *config,              \
-                                                   const void *stub, void **arguments) {          \
-    Kernel &kernel = kernel_of(stub);                                                             \
+                        arguments, shared_bytes, stream);                                          \
+    return finish(call, DRIVER_LIKE(cuLaunchCooperativeKernel, cuLaunchCooperativeKernel##twin)(   \
+                            kernel.function(), grid.x, grid.y, grid.z, block.x, block.y, block.z,  \
+                            shared_bytes, stream, arguments));                                     \
+  }                                                                                                \
+  extern "C" cudaError_t cudaLaunchKernelExC##twin(const cudaLaunchConfig_t *config,               \
+                                                   const void *stub, void **arguments) {           \
+    Kernel &kernel = kernel_of(stub);                                                              \
     RUNTIME_LAUNCH_CALL(cudaLaunchKernelExC##twin##_v11060, kernel.name, config, stub, arguments); \
-    const CUlaunchConfig converted = driver_config(*config);                                      \
-    return finish(call, DRIVER_LIKE(cuLaunchKernelEx, cuLaunchKernelEx##twin)(                    \
-                            &converted, kernel.function(), arguments, nullptr));                  \
+    const CUlaunchConfig converted = driver_config(*config);                                       \
+    return finish(call, DRIVER_LIKE(cuLaunchKernelEx, cuLaunchKernelEx##twin)(                     \
+                            &converted, kernel.function(), arguments, nullptr));                   \
   }
 
 LAUNCHES()

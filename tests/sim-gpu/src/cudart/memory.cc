@@ -81,30 +81,30 @@ cudaError_t cudaMemset(void *to, int value, size_t bytes) {
 }
 
 // Defines the transfers once plainly and once as `_ptsz` twins.
-#define TRANSFERS(twin, version)                                                                 \
-  extern "C" cudaError_t cudaMemcpyAsync##twin(void *to, const void *from, size_t bytes,         \
-                                               cudaMemcpyKind kind, cudaStream_t stream) {       \
-    RUNTIME_CALL(cudaMemcpyAsync##twin##version, to, from, bytes, kind, stream);                 \
-    switch (kind) {                                                                              \
-      case cudaMemcpyHostToDevice:                                                               \
-        return finish(call, DRIVER_LIKE(cuMemcpyHtoDAsync_v2, cuMemcpyHtoDAsync_v2##twin)(       \
-                                address(to), from, bytes, stream));                              \
-      case cudaMemcpyDeviceToHost:                                                               \
-        return finish(call, DRIVER_LIKE(cuMemcpyDtoHAsync_v2, cuMemcpyDtoHAsync_v2##twin)(       \
-                                to, address(from), bytes, stream));                              \
-      case cudaMemcpyDeviceToDevice:                                                             \
-        return finish(call, DRIVER_LIKE(cuMemcpyDtoDAsync_v2, cuMemcpyDtoDAsync_v2##twin)(       \
-                                address(to), address(from), bytes, stream));                     \
-      default:                                                                                   \
-        return finish(call, DRIVER_LIKE(cuMemcpyAsync, cuMemcpyAsync##twin)(                     \
-                                address(to), address(from), bytes, stream));                     \
-    }                                                                                            \
-  }                                                                                              \
-  extern "C" cudaError_t cudaMemsetAsync##twin(void *to, int value, size_t bytes,                \
-                                               cudaStream_t stream) {                            \
-    RUNTIME_CALL(cudaMemsetAsync##twin##version, to, value, bytes, stream);                      \
-    return finish(call, DRIVER_LIKE(cuMemsetD8Async, cuMemsetD8Async##twin)(address(to), value,  \
-                                                                            bytes, stream));     \
+#define TRANSFERS(twin, version)                                                                \
+  extern "C" cudaError_t cudaMemcpyAsync##twin(void *to, const void *from, size_t bytes,        \
+                                               cudaMemcpyKind kind, cudaStream_t stream) {      \
+    RUNTIME_CALL(cudaMemcpyAsync##twin##version, to, from, bytes, kind, stream);                \
+    switch (kind) {                                                                             \
+      case cudaMemcpyHostToDevice:                                                              \
+        return finish(call, DRIVER_LIKE(cuMemcpyHtoDAsync_v2, cuMemcpyHtoDAsync_v2##twin)(      \
+                                address(to), from, bytes, stream));                             \
+      case cudaMemcpyDeviceToHost:                                                              \
+        return finish(call, DRIVER_LIKE(cuMemcpyDtoHAsync_v2, cuMemcpyDtoHAsync_v2##twin)(      \
+                                to, address(from), bytes, stream));                             \
+      case cudaMemcpyDeviceToDevice:                                                            \
+        return finish(call, DRIVER_LIKE(cuMemcpyDtoDAsync_v2, cuMemcpyDtoDAsync_v2##twin)(      \
+                                address(to), address(from), bytes, stream));                    \
+      default:                                                                                  \
+        return finish(call, DRIVER_LIKE(cuMemcpyAsync, cuMemcpyAsync##twin)(                    \
+                                address(to), address(from), bytes, stream));                    \
+    }                                                                                           \
+  }                                                                                             \
+  extern "C" cudaError_t cudaMemsetAsync##twin(void *to, int value, size_t bytes,               \
+                                               cudaStream_t stream) {                           \
+    RUNTIME_CALL(cudaMemsetAsync##twin##version, to, value, bytes, stream);                     \
+    return finish(call, DRIVER_LIKE(cuMemsetD8Async, cuMemsetD8Async##twin)(address(to), value, \
+                                                                            bytes, stream));    \
   }
 
 TRANSFERS(, _v3020)

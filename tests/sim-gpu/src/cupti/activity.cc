@@ -45,8 +45,9 @@ bool is_recorded(const ApiCall &call) { return call.start || (call.outer && call
 void write(const void *record, const ApiCall &call, uint64_t finishes_at = 0) {
   buffers::Writer writer;
   if (enabled(CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION) && is_recorded(call)) {
-    constexpr size_t kRoom = sizeof(records::Kernel) + CUPTI_EXTERNAL_CORRELATION_KIND_SIZE *
-                                                           sizeof(CUpti_ActivityExternalCorrelation);
+    constexpr size_t kRoom =
+        sizeof(records::Kernel) +
+        CUPTI_EXTERNAL_CORRELATION_KIND_SIZE * sizeof(CUpti_ActivityExternalCorrelation);
     ThreadState &thread = this_thread();
     if (writer.make_room(kRoom) || thread.correlated_call != call.correlation_id) {
       thread.correlated_call = call.correlation_id;

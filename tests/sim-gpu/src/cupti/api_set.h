@@ -13,8 +13,7 @@ class ApiSet {
   }
 
   static bool exists(CUpti_CallbackDomain domain, CUpti_CallbackId id) {
-    const CUpti_CallbackId limit =
-        domain == CUPTI_CB_DOMAIN_RUNTIME_API ? kRuntimeIds : kDriverIds;
+    const CUpti_CallbackId limit = domain == CUPTI_CB_DOMAIN_RUNTIME_API ? kRuntimeIds : kDriverIds;
     return covers(domain) && id > 0 && id < limit;
   }
 

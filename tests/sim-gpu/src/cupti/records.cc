@@ -1,5 +1,7 @@
 #include "cupti/records.h"
 
+#include <algorithm>
+
 #include "common/driver_link.h"
 #include "common/hardware.h"
 #include "common/time.h"
@@ -93,10 +95,8 @@ void disorder(uint8_t *buffer, size_t bytes) {
 size_t size_of(CUpti_ActivityKind kind) {
   switch (kind) {
     case CUPTI_ACTIVITY_KIND_RUNTIME:
-    case CUPTI_ACTIVITY_KIND_DRIVER:
-      return sizeof(CUpti_ActivityAPI);
-    case CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION:
-      return sizeof(CUpti_ActivityExternalCorrelation);
+    case CUPTI_ACTIVITY_KIND_DRIVER: return sizeof(CUpti_ActivityAPI);
+    case CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION: return sizeof(CUpti_ActivityExternalCorrelation);
     case CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL:
       if (at_least(Release::cuda_13_1)) return sizeof(Kernel);
       if (at_least(Release::cuda_13_0)) return sizeof(CUpti_ActivityKernel10);
@@ -104,8 +104,7 @@ size_t size_of(CUpti_ActivityKind kind) {
       return sizeof(CUpti_ActivityKernel8);
     case CUPTI_ACTIVITY_KIND_MEMCPY:
       return at_least(Release::cuda_12_8) ? sizeof(Copy) : sizeof(CUpti_ActivityMemcpy5);
-    case CUPTI_ACTIVITY_KIND_MEMSET:
-      return sizeof(Memset);
+    case CUPTI_ACTIVITY_KIND_MEMSET: return sizeof(Memset);
     case CUPTI_ACTIVITY_KIND_SYNCHRONIZATION:
       return at_least(Release::cuda_12_8) ? sizeof(Synchronization)
                                           : sizeof(CUpti_ActivitySynchronization);
@@ -113,8 +112,7 @@ size_t size_of(CUpti_ActivityKind kind) {
       if (at_least(Release::cuda_13_2)) return sizeof(Device);
       if (at_least(Release::cuda_12_2)) return sizeof(CUpti_ActivityDevice5);
       return sizeof(CUpti_ActivityDevice4);
-    default:
-      return 0;
+    default: return 0;
   }
 }
 
@@ -192,7 +190,8 @@ void prepare_for_delivery(uint8_t *buffer, size_t bytes) {
 CUptiResult cuptiActivityGetNextRecord(uint8_t *buffer, size_t bytes, CUpti_Activity **record) {
   using simgpu::records::size_of;
   if (!buffer || !record) return CUPTI_ERROR_INVALID_PARAMETER;
-  uint8_t *next = *record ? reinterpret_cast<uint8_t *>(*record) + size_of((*record)->kind) : buffer;
+  uint8_t *next =
+      *record ? reinterpret_cast<uint8_t *>(*record) + size_of((*record)->kind) : buffer;
   if (next >= buffer + bytes) return CUPTI_ERROR_MAX_LIMIT_REACHED;
   auto *found = reinterpret_cast<CUpti_Activity *>(next);
   if (!size_of(found->kind)) return CUPTI_ERROR_INVALID_KIND;

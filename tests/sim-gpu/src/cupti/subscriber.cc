@@ -1,5 +1,6 @@
 #include "cupti/subscriber.h"
 
+#include <algorithm>
 #include <string>
 
 #include "common/driver_link.h"
