@@ -104,44 +104,50 @@ ncclResult_t ncclGroupEnd() {
   return result;
 }
 
-ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type,
-                           ncclRedOp_t, ncclComm_t comm, cudaStream_t stream) {
-  move_chunk(to, 0, from, 0, count, type);
-  return enqueue(reducing("AllReduce", type), comm, stream);
-}
+// Defines the collectives once plainly and once as `Config` twins, which take one more argument.
+#define COLLECTIVES(twin, ...)                                                                    \
+  ncclResult_t ncclAllReduce##twin(const void *from, void *to, size_t count, ncclDataType_t type, \
+                                   ncclRedOp_t, ncclComm_t comm,                                  \
+                                   cudaStream_t stream, ##__VA_ARGS__) {                          \
+    move_chunk(to, 0, from, 0, count, type);                                                      \
+    return enqueue(reducing("AllReduce", type), comm, stream);                                    \
+  }                                                                                               \
+  ncclResult_t ncclReduce##twin(const void *from, void *to, size_t count, ncclDataType_t type,    \
+                                ncclRedOp_t, int root, ncclComm_t comm,                           \
+                                cudaStream_t stream, ##__VA_ARGS__) {                             \
+    if (comm->rank == root) move_chunk(to, 0, from, 0, count, type);                              \
+    return enqueue(reducing("Reduce", type), comm, stream);                                       \
+  }                                                                                               \
+  ncclResult_t ncclReduceScatter##twin(const void *from, void *to, size_t count,                  \
+                                       ncclDataType_t type, ncclRedOp_t, ncclComm_t comm,         \
+                                       cudaStream_t stream, ##__VA_ARGS__) {                      \
+    move_chunk(to, 0, from, comm->rank, count, type);                                             \
+    return enqueue(reducing("ReduceScatter", type), comm, stream);                                \
+  }                                                                                               \
+  ncclResult_t ncclAllGather##twin(const void *from, void *to, size_t count, ncclDataType_t type, \
+                                   ncclComm_t comm, cudaStream_t stream, ##__VA_ARGS__) {         \
+    for (int peer = 0; peer < comm->size; peer++) move_chunk(to, peer, from, 0, count, type);     \
+    return enqueue("AllGather_RING_LL", comm, stream);                                            \
+  }                                                                                               \
+  ncclResult_t ncclBroadcast##twin(const void *from, void *to, size_t count, ncclDataType_t type, \
+                                   int, ncclComm_t comm, cudaStream_t stream, ##__VA_ARGS__) {    \
+    move_chunk(to, 0, from, 0, count, type);                                                      \
+    return enqueue("Broadcast_RING_LL", comm, stream);                                            \
+  }                                                                                               \
+  ncclResult_t ncclAlltoAll##twin(const void *from, void *to, size_t count, ncclDataType_t type,  \
+                                  ncclComm_t comm, cudaStream_t stream, ##__VA_ARGS__) {          \
+    for (int peer = 0; peer < comm->size; peer++)                                                 \
+      move_chunk(to, peer, from, comm->rank, count, type);                                        \
+    return enqueue("SendRecv", comm, stream);                                                     \
+  }
 
-ncclResult_t ncclReduce(const void *from, void *to, size_t count, ncclDataType_t type, ncclRedOp_t,
-                        int root, ncclComm_t comm, cudaStream_t stream) {
-  if (comm->rank == root) move_chunk(to, 0, from, 0, count, type);
-  return enqueue(reducing("Reduce", type), comm, stream);
-}
-
-ncclResult_t ncclReduceScatter(const void *from, void *to, size_t count, ncclDataType_t type,
-                               ncclRedOp_t, ncclComm_t comm, cudaStream_t stream) {
-  move_chunk(to, 0, from, comm->rank, count, type);
-  return enqueue(reducing("ReduceScatter", type), comm, stream);
-}
-
-ncclResult_t ncclAllGather(const void *from, void *to, size_t count, ncclDataType_t type,
-                           ncclComm_t comm, cudaStream_t stream) {
-  for (int peer = 0; peer < comm->size; peer++) move_chunk(to, peer, from, 0, count, type);
-  return enqueue("AllGather_RING_LL", comm, stream);
-}
-
-ncclResult_t ncclBroadcast(const void *from, void *to, size_t count, ncclDataType_t type, int,
-                           ncclComm_t comm, cudaStream_t stream) {
-  move_chunk(to, 0, from, 0, count, type);
-  return enqueue("Broadcast_RING_LL", comm, stream);
-}
+COLLECTIVES()
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 32, 0)
+COLLECTIVES(Config, const ncclCollConfig_t *)
+#endif
 
 ncclResult_t ncclBcast(void *, size_t, ncclDataType_t, int, ncclComm_t comm, cudaStream_t stream) {
   return enqueue("Broadcast_RING_LL", comm, stream);
-}
-
-ncclResult_t ncclAlltoAll(const void *from, void *to, size_t count, ncclDataType_t type,
-                          ncclComm_t comm, cudaStream_t stream) {
-  for (int peer = 0; peer < comm->size; peer++) move_chunk(to, peer, from, comm->rank, count, type);
-  return enqueue("SendRecv", comm, stream);
 }
 
 ncclResult_t ncclSend(const void *, size_t, ncclDataType_t, int, ncclComm_t comm,

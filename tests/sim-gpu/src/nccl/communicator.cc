@@ -56,3 +56,10 @@ ncclResult_t ncclCommUserRank(const ncclComm_t comm, int *rank) {
   *rank = comm->rank;
   return ncclSuccess;
 }
+
+ncclResult_t ncclCommRegister(const ncclComm_t, void *buffer, size_t, void **handle) {
+  *handle = buffer;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommDeregister(const ncclComm_t, void *) { return ncclSuccess; }
