@@ -204,6 +204,8 @@ def test_an_older_release_has_fewer_features_and_smaller_records(client):
 
 
 def test_nvidias_iterator_agrees_on_record_sizes(client):
+    if client("version").results("version")[0] >= 130200:
+        pytest.skip("NVIDIA's CUPTI 13.2 and later cannot run without a real driver")
     real = simgpu.site_packages() / "nvidia/cu13/lib/libcupti.so.13"
     kinds = " ".join(f"enable={kind}" for kind in (MEMCPY, MEMSET, DEVICE, SYNC, EXTERNAL))
     script = f"{TRACE_CALLS} {kinds} push_external=5 launch=3 transfer sync launch=3 sync"

@@ -109,5 +109,6 @@ def fsdp() -> Step:
 def ddp() -> Step:
     """DistributedDataParallel, with all-reduces."""
     _join_world()
-    model = nn.parallel.DistributedDataParallel(_mlp())
+    # The start-up check of torch 2.16 reads values that the simulator does not produce.
+    model = nn.parallel.DistributedDataParallel(_mlp(), init_sync=torch.__version__ < "2.16")
     return _training(model, model)
