@@ -197,7 +197,9 @@ impl Session {
             return;
         };
         let source = match library.kind {
-            LibraryKind::Torch | LibraryKind::CxxRuntime => Source::Ops,
+            LibraryKind::Torch | LibraryKind::TorchBindings | LibraryKind::CxxRuntime => {
+                Source::Ops
+            }
             LibraryKind::CudaRuntime | LibraryKind::CudaDriver => Source::CudaCalls,
         };
         let attached = planned.and_then(|(file, plan)| {

@@ -9,19 +9,22 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// In the order of probing: a library comes after those that complete what it shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LibraryKind {
-    Torch,
-    CudaRuntime,
-    CudaDriver,
     /// Where exceptions are caught.
     CxxRuntime,
+    /// It has its own copy of the boxed dispatch, which may stand in for libtorch's.
+    TorchBindings,
+    Torch,
+    CudaDriver,
+    CudaRuntime,
 }
 
 impl LibraryKind {
     /// Whether a job with this library has anything to record.
     pub fn is_traceable(self) -> bool {
-        self != Self::CxxRuntime
+        !matches!(self, Self::CxxRuntime | Self::TorchBindings)
     }
 
     pub fn of(path: &Path) -> Option<Self> {
@@ -32,6 +35,7 @@ impl LibraryKind {
             .next()?;
         Some(match stem {
             b"libtorch_cpu" => Self::Torch,
+            b"libtorch_python" => Self::TorchBindings,
             b"libcudart" => Self::CudaRuntime,
             b"libcuda" => Self::CudaDriver,
             b"libstdc++" | b"libc++abi" => Self::CxxRuntime,
@@ -87,6 +91,7 @@ pub fn parse(pid: u32, maps: &[u8]) -> Vec<Library> {
             libraries.push(library);
         }
     }
+    libraries.sort_by_key(|it| it.kind);
     libraries
 }
 

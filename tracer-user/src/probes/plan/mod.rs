@@ -101,6 +101,7 @@ pub fn plan(file: &File, kind: LibraryKind, scope: Scope) -> Result<Plan> {
     let mut gaps = Vec::new();
     match kind {
         LibraryKind::Torch => gaps = planner.torch()?,
+        LibraryKind::TorchBindings => planner.bindings()?,
         LibraryKind::CudaRuntime => planner.cuda(false)?,
         LibraryKind::CudaDriver => planner.cuda(true)?,
         LibraryKind::CxxRuntime => planner.catches()?,
@@ -126,7 +127,7 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    fn torch(&mut self) -> Result<Vec<String>> {
+    fn torch_targets(&mut self) -> Result<Vec<(Target, Extent)>> {
         let mut targets = Vec::new();
         self.elf.for_each_function(|name, extent| {
             self.cleanups.add_function(name, extent.address);
@@ -137,7 +138,28 @@ impl Planner<'_> {
         })?;
         self.cleanups.add_imports(&self.elf)?;
         targets.sort_by_key(|(_, extent)| extent.address);
+        Ok(targets)
+    }
 
+    fn bindings(&mut self) -> Result<()> {
+        for (target, extent) in self.torch_targets()? {
+            if let (Target::Boxed { enter }, Some(body)) = (target, self.body(extent)) {
+                self.boxed(enter, &body);
+            }
+        }
+        Ok(())
+    }
+
+    fn boxed(&mut self, enter: Action, body: &Body) {
+        if self.scope == Scope::Everything {
+            let sites = self.entry_and_exits(body, enter, Action::Exit);
+            self.add(Role::Other, "the boxed dispatch", sites);
+        }
+    }
+
+    /// Returns the plan's gaps.
+    fn torch(&mut self) -> Result<Vec<String>> {
+        let targets = self.torch_targets()?;
         let mut ends_ranges = false;
         for (target, extent) in &targets {
             let Some(body) = self.body(*extent) else {
@@ -147,10 +169,7 @@ impl Planner<'_> {
                 Target::Operator { overload } => self.operator(overload, &body),
                 Target::Collective { name } => self.span(SpanKind::Op, name, &body),
                 Target::Backward => self.span(SpanKind::Autograd, BACKWARD, &body),
-                Target::Boxed { enter } if self.scope == Scope::Everything => {
-                    let sites = self.entry_and_exits(&body, *enter, Action::Exit);
-                    self.add(Role::Other, "the boxed dispatch", sites);
-                }
+                Target::Boxed { enter } => self.boxed(*enter, &body),
                 Target::RangeEnter => {
                     let (enter, exit) = (Action::RangeRequested, Action::RangeOpened);
                     let sites = self.entry_and_exits(&body, enter, exit);
@@ -162,7 +181,7 @@ impl Planner<'_> {
                         ends_ranges = true;
                     }
                 }
-                Target::Boxed { .. } | Target::AnyRangeEnd => {}
+                Target::AnyRangeEnd => {}
             }
         }
 
