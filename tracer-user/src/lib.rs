@@ -1,4 +1,8 @@
 //! Finding, probing and injecting a job.
 
+pub mod capture;
+mod clock;
 mod inject;
+pub mod job;
+pub mod probes;
 pub mod sidecar;
