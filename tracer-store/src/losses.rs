@@ -6,27 +6,27 @@ use std::collections::BTreeMap;
 pub type Loss = (&'static str, &'static str);
 
 /// A span's end was not seen.
-pub const SPAN_END: Loss = ("ops", "span_end_not_seen");
+pub const SPAN_END: Loss = ("ops", "span end not seen");
 /// A span was given up because too many were open.
-pub const SPAN_EVICTED: Loss = ("ops", "too_many_open_spans");
+pub const SPAN_EVICTED: Loss = ("ops", "too many open spans");
 /// A host event's time is zero or absurd.
-pub const INVALID_HOST_TIME: Loss = ("ops", "invalid_time");
+pub const INVALID_HOST_TIME: Loss = ("ops", "invalid time");
 /// The probes saw a launch that CUPTI should have reported and did not.
-pub const LAUNCH_UNREPORTED: Loss = ("cupti", "launch_not_reported");
+pub const LAUNCH_UNREPORTED: Loss = ("cupti", "launch not reported");
 /// An API record came after its call had been written without it.
-pub const RECORD_LATE: Loss = ("cupti", "record_too_late");
+pub const RECORD_LATE: Loss = ("cupti", "record too late");
 /// A record's times are zero, reversed or absurd.
-pub const INVALID_TIME: Loss = ("cupti", "invalid_time");
-pub const KERNEL_WITHOUT_CALL: Loss = ("cupti", "kernel_without_call");
-pub const COPY_WITHOUT_CALL: Loss = ("cupti", "copy_without_call");
+pub const INVALID_TIME: Loss = ("cupti", "invalid time");
+pub const KERNEL_WITHOUT_CALL: Loss = ("cupti", "kernel without call");
+pub const COPY_WITHOUT_CALL: Loss = ("cupti", "copy without call");
 /// A call that only CUPTI saw came after its thread's spans had been forgotten.
-pub const OP_FORGOTTEN: Loss = ("join", "op_of_call_forgotten");
+pub const OP_FORGOTTEN: Loss = ("join", "op of call forgotten");
 /// An event was dropped because its queue was full.
-pub const QUEUE_FULL: Loss = ("join", "queue_full");
+pub const QUEUE_FULL: Loss = ("join", "queue full");
 /// An event was dropped because too many threads were active.
-pub const TOO_MANY_THREADS: Loss = ("join", "too_many_threads");
+pub const TOO_MANY_THREADS: Loss = ("join", "too many threads");
 /// A name was stored as its pattern, or not at all.
-pub const NAME_REPLACED: Loss = ("join", "too_many_names");
+pub const NAME_REPLACED: Loss = ("join", "too many names");
 
 /// Counts by source and reason. None is zero.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

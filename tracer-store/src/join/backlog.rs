@@ -9,10 +9,10 @@ use crate::coverage::NEVER;
 use crate::rows::Sink;
 
 // At 32, 40, 96, 16 and 24 bytes each.
-const MAX_HITS: usize = 400_000;
-pub const MAX_RECORDS: usize = 150_000;
-const MAX_TASKS: usize = 150_000;
-const MAX_HISTORY: usize = 750_000;
+const MAX_HITS: usize = 350_000;
+pub const MAX_RECORDS: usize = 120_000;
+const MAX_TASKS: usize = 120_000;
+const MAX_HISTORY: usize = 600_000;
 const MAX_MARKS: usize = 65_536;
 
 /// One in this many of a queue's items is looked at to find its oldest quarter.
@@ -78,8 +78,8 @@ impl Backlog {
         self.device.evict_down_to(MAX_TASKS, out);
 
         self.forget_history(deadlines.cutoff_ns);
-        self.threads
-            .retire(deadlines.cutoff_ns, present_ns, &mut self.host);
+        self.threads.retire(present_ns, &mut self.host);
+        self.threads.trim();
         self.host.ops.release(now_ns, &mut self.host.steps, out);
         self.release_steps(out);
     }
@@ -100,7 +100,7 @@ impl Backlog {
     fn release_calls(&mut self, deadlines: Deadlines, out: &mut Output<impl Sink>) {
         let steps = &mut self.host.steps;
         steps.force(deadlines.cutoff_ns);
-        for (&tid, Thread { spans, calls, .. }) in &mut self.threads.0 {
+        for (&tid, Thread { spans, calls, .. }) in &mut self.threads.by_tid {
             if !calls.is_empty() {
                 calls.admit(&mut self.device, out);
                 calls.release((tid, spans), deadlines, steps, &mut self.device, out);
@@ -139,7 +139,7 @@ impl Backlog {
 
     fn forget_history(&mut self, mut cutoff_ns: i64) {
         for _ in 0..MAX_CUTS {
-            for thread in self.threads.0.values_mut() {
+            for thread in self.threads.by_tid.values_mut() {
                 thread.spans.forget_before(cutoff_ns);
             }
             if self.threads.sum(|thread| thread.spans.history.len()) <= MAX_HISTORY {

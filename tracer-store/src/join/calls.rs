@@ -96,7 +96,11 @@ impl Calls {
         while let Some(sighting) = self.pairing.peek() {
             let (time_ns, is_ready) = match &sighting {
                 Sighting::Both(hit, record) => (hit.time_ns, is_ready(record)),
-                Sighting::Cupti(record) => (record.start_ns, is_ready(record)),
+                // No span opens or closes during a call, and its middle bears the most skew.
+                Sighting::Cupti(record) => {
+                    let middle_ns = record.start_ns.midpoint(record.end_ns);
+                    (middle_ns - self.pairing.offset_ns, is_ready(record))
+                }
                 Sighting::Probe(hit) => {
                     let expected = out.coverage.covers(Source::Cupti, hit.time_ns, hit.time_ns);
                     let limit = if expected {
@@ -119,15 +123,11 @@ impl Calls {
                     self.write_record(tid, record, Some(hit.context), step, device, out);
                 }
                 Sighting::Cupti(record) => {
-                    // No span opens or closes during a call, and its middle bears the most skew.
-                    let middle_ns = record.start_ns.midpoint(record.end_ns);
-                    let context = spans.context_at(middle_ns - self.pairing.offset_ns);
+                    let context = spans.context_at(time_ns);
                     self.write_record(tid, record, context, step, device, out);
                 }
             }
         }
-        self.pairing.hits.trim();
-        self.pairing.records.trim();
     }
 
     fn write_hit(

@@ -3,14 +3,14 @@
 use super::pairing::Record;
 use super::queue::Queue;
 use super::spans::Context;
-use super::{Output, SECOND, is_interval};
+use super::{Output, ROUND_EVENTS, SECOND, is_interval};
 use crate::Source;
 use crate::event::{CallClass, Execution, Kernel, Transfer};
 use crate::losses;
 use crate::rows::{Attribution, CopyRow, KernelRow, Origin, Serial, Sink};
 
 /// How many calls are remembered for work that is still in the GPU's queue, or in CUPTI's.
-const MAX_LINKS: usize = 300_000;
+const MAX_LINKS: usize = 250_000;
 /// Device times are estimates, but never this far before the launch.
 const MAX_EARLY_NS: i64 = 60 * SECOND;
 
@@ -159,12 +159,14 @@ impl DeviceWork {
 
     /// Writes the work whose call is known, and gives up on what came before `cutoff_ns`.
     pub fn release(&mut self, cutoff_ns: i64, out: &mut Output<impl Sink>) {
-        let mut new_links = std::mem::take(&mut self.new_links);
-        new_links.sort_unstable_by_key(|link| link.id);
-        self.links.merge(&new_links, |link| link.id);
-        let mut arrivals = std::mem::take(&mut self.arrivals);
-        arrivals.sort_unstable_by_key(Waiting::order);
-        self.waiting.merge(&arrivals, Waiting::order);
+        self.new_links.sort_unstable_by_key(|link| link.id);
+        self.links.merge(&self.new_links, |link| link.id);
+        self.new_links.clear();
+        self.new_links.shrink_to(ROUND_EVENTS);
+        self.arrivals.sort_unstable_by_key(Waiting::order);
+        self.waiting.merge(&self.arrivals, Waiting::order);
+        self.arrivals.clear();
+        self.arrivals.shrink_to(ROUND_EVENTS);
 
         // One walk along both sorted queues. What stays is packed at the front.
         let (mut next_link, mut taken, mut kept) = (0, 0, 0);
@@ -182,12 +184,10 @@ impl DeviceWork {
             taken += 1;
         }
         self.waiting.drain(kept..taken);
-        self.waiting.trim();
 
         if let Some(last) = self.links.len().checked_sub(MAX_LINKS + 1) {
             self.highest_forgotten_id = self.highest_forgotten_id.max(Some(self.links[last].id));
             self.links.drain(..=last);
-            self.links.trim();
         }
     }
 

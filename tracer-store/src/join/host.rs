@@ -7,20 +7,20 @@ use rustc_hash::FxHashMap;
 use super::calls::Calls;
 use super::meaning::Role;
 use super::ops::{Fate, Ops};
-use super::pairing::Hit;
+use super::pairing::{Hit, Pairing};
 use super::spans::{Span, Spans};
 use super::steps::{Mark, Steps};
 use crate::coverage::NEVER;
 use crate::event::{CallClass, NameId, SpanKind, SpanToken, Tid};
 
-/// Beyond this many threads the least active are forgotten, and at four times it new ones wait.
+/// Beyond this many threads the least active are forgotten, and at the most new ones are dropped.
 const ROOMY_THREADS: usize = 2048;
 const MAX_THREADS: usize = 4 * ROOMY_THREADS;
 /// How many spans may be open on one thread, and on all together.
 const MAX_DEPTH: usize = 1024;
 const MAX_OPEN: usize = 16_384;
+const MAX_SPARE_BYTES: usize = 6 << 20;
 
-#[derive(Default)]
 pub struct Thread {
     pub spans: Spans,
     pub calls: Calls,
@@ -28,23 +28,31 @@ pub struct Thread {
 }
 
 #[derive(Default)]
-pub struct Threads(pub FxHashMap<Tid, Thread>);
+pub struct Threads {
+    pub by_tid: FxHashMap<Tid, Thread>,
+    /// The last time that a thread which has been forgotten was active.
+    forgotten_ns: i64,
+}
 
 impl Threads {
     /// The thread `tid`, unless it is new and there is no room for it.
     pub fn get(&mut self, tid: Tid, time_ns: i64) -> Option<&mut Thread> {
-        let is_full = self.0.len() >= MAX_THREADS;
-        let thread = match self.0.entry(tid) {
+        let is_full = self.by_tid.len() >= MAX_THREADS;
+        let thread = match self.by_tid.entry(tid) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(_) if is_full => return None,
-            Entry::Vacant(entry) => entry.insert(Thread::default()),
+            Entry::Vacant(entry) => entry.insert(Thread {
+                spans: Spans::new(self.forgotten_ns),
+                calls: Calls::default(),
+                active_ns: 0,
+            }),
         };
         thread.active_ns = thread.active_ns.max(time_ns);
         Some(thread)
     }
 
     pub fn sum(&self, count: impl Fn(&Thread) -> usize) -> usize {
-        self.0.values().map(count).sum()
+        self.by_tid.values().map(count).sum()
     }
 
     /// A time before which about a quarter of what the threads hold lies. `times` gives a sample
@@ -53,27 +61,43 @@ impl Threads {
         &'a self,
         times: impl Fn(&'a Thread) -> I,
     ) -> Option<i64> {
-        let mut times: Vec<i64> = self.0.values().flat_map(times).collect();
+        let mut times: Vec<i64> = self.by_tid.values().flat_map(times).collect();
         times.sort_unstable();
         Some(times.get(times.len() / 4)? + 1)
     }
 
-    /// Forgets the threads that have been idle since `cutoff_ns`, and more if there are too many.
-    pub fn retire(&mut self, cutoff_ns: i64, now_ns: i64, host: &mut Host) {
-        self.0.retain(|_, thread| {
-            thread.active_ns >= cutoff_ns || thread.spans.depth() > 0 || !thread.calls.is_empty()
-        });
-        let excess = self.0.len().saturating_sub(ROOMY_THREADS);
+    /// Frees the threads' spare memory if there is much, since the next to need it may be another.
+    pub fn trim(&mut self) {
+        let spare = |Thread { spans, calls, .. }: &Thread| {
+            let Pairing { hits, records, .. } = &calls.pairing;
+            spans.history.spare_bytes() + hits.spare_bytes() + records.spare_bytes()
+        };
+        if self.sum(spare) > MAX_SPARE_BYTES {
+            for Thread { spans, calls, .. } in self.by_tid.values_mut() {
+                spans.history.trim();
+                calls.pairing.hits.trim();
+                calls.pairing.records.trim();
+            }
+        }
+    }
+
+    /// If there are too many threads, forgets those that have been idle longest.
+    pub fn retire(&mut self, now_ns: i64, host: &mut Host) {
+        let excess = self.by_tid.len().saturating_sub(ROOMY_THREADS);
         if excess == 0 {
             return;
         }
-        let settled = self.0.iter().filter(|(_, thread)| thread.calls.is_empty());
+        let settled = self
+            .by_tid
+            .iter()
+            .filter(|(_, thread)| thread.calls.is_empty());
         let mut order: Vec<_> = settled
             .map(|(&tid, thread)| (thread.spans.depth() > 0, thread.active_ns, tid))
             .collect();
         order.sort_unstable();
-        for (_, _, tid) in order.into_iter().take(excess) {
-            if let Some(mut thread) = self.0.remove(&tid) {
+        for (_, active_ns, tid) in order.into_iter().take(excess) {
+            self.forgotten_ns = self.forgotten_ns.max(active_ns);
+            if let Some(mut thread) = self.by_tid.remove(&tid) {
                 for depth in (0..thread.spans.depth()).rev() {
                     host.close(&mut thread, depth, now_ns, Fate::Evicted);
                 }

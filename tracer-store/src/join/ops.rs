@@ -12,7 +12,7 @@ use crate::rows::{OpRow, Serial, Sink, Status};
 
 /// Rows take the least room in order of start, so an open span holds up later ones for this long.
 const HOLD_NS: i64 = SECOND;
-pub const MAX_WAITING: usize = 300_000;
+const MAX_WAITING: usize = 250_000;
 
 /// How a span came to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,7 +106,6 @@ impl Ops {
                 write(serial, op, step, out);
             }
         }
-        self.waiting.trim();
         for serial in self.ended.drain(..) {
             if let Some((op, step)) = self.long.remove(&serial) {
                 write(serial, op, step, out);

@@ -13,11 +13,16 @@ use crate::event::{CallClass, NameId};
 
 /// The most that CUPTI's clock and the probes' may disagree by.
 pub const MAX_SKEW_NS: i64 = 10_000;
-/// How many pairs must agree on an offset, at most and at least.
-const LOOKAHEAD: usize = 16;
-const MIN_LOOKAHEAD: usize = 4;
-/// The ways in which the lists may be out of step, as hits and records to skip, likeliest first.
-const SKIPS: [(usize, usize); 7] = [(0, 0), (1, 0), (0, 1), (2, 0), (0, 2), (3, 0), (0, 3)];
+/// The most that they disagree by once the offset has been learned.
+const LEARNED_SKEW_NS: i64 = 500;
+/// How many records vote on the offset, and how many votes make it learned.
+const VOTERS: usize = 64;
+const QUORUM: i64 = 16;
+/// What one vote is worth as a change of offset. Calls at a steady pace fit their neighbours'
+/// hits nearly as well as their own, so the clocks get the benefit of the doubt.
+const VOTE_NS: i64 = 2_000;
+/// More calls than a thread can make within the skew.
+const NEIGHBOURS: usize = 16;
 
 /// A probe's sighting of a call.
 #[derive(Clone, Copy, Debug)]
@@ -71,6 +76,9 @@ pub struct Pairing {
     pub records: Queue<Record>,
     /// CUPTI's clock less the probes'.
     pub offset_ns: i64,
+    is_offset_learned: bool,
+    /// How many more calls pass before the offset is voted on again.
+    until_vote: usize,
 }
 
 impl Pairing {
@@ -114,13 +122,18 @@ impl Pairing {
             (None, None) => return None,
             (Some(&hit), None) => Sighting::Probe(hit),
             (None, Some(&record)) => Sighting::Cupti(record),
-            (Some(&hit), Some(&record)) if self.fits(&hit, &record) => Sighting::Both(hit, record),
-            (Some(&hit), Some(&record)) => self.resynchronise(hit, record),
+            (Some(&hit), Some(&record)) => {
+                if self.until_vote == 0 && !(self.is_offset_learned && self.fits(&hit, &record)) {
+                    self.vote();
+                }
+                self.choose(hit, record)
+            }
         })
     }
 
     /// Removes what [`Self::peek`] returned.
     pub fn pop(&mut self, sighting: &Sighting) {
+        self.until_vote = self.until_vote.saturating_sub(1);
         if !matches!(sighting, Sighting::Cupti(_)) {
             self.hits.pop_front();
         }
@@ -133,70 +146,75 @@ impl Pairing {
         hit.class == record.class && offsets(hit, record).contains(&self.offset_ns)
     }
 
-    fn resynchronise(&mut self, hit: Hit, record: Record) -> Sighting {
-        if record.end_ns + MAX_SKEW_NS < hit.time_ns {
-            return Sighting::Cupti(record);
+    /// Pairs the two in order, unless time objects.
+    fn choose(&self, hit: Hit, record: Record) -> Sighting {
+        if self.fits(&hit, &record) {
+            return Sighting::Both(hit, record);
         }
-        if hit.until_ns < record.start_ns - MAX_SKEW_NS {
-            return Sighting::Probe(hit);
-        }
-        // Prefer the alignment that needs the least change of offset.
-        let alignments = SKIPS
-            .iter()
-            .filter_map(|&skip| Some((skip, self.common_offset(skip)?)));
-        if let Some((skip, offset_ns)) =
-            alignments.min_by_key(|(_, offset)| offset.abs_diff(self.offset_ns))
-        {
-            self.offset_ns = offset_ns;
-            return match skip {
-                (0, 0) => Sighting::Both(hit, record),
-                (_, 0) => Sighting::Probe(hit),
-                _ => Sighting::Cupti(record),
-            };
-        }
-        // Too few calls to tell, or more are missing further on: order holds unless time objects.
-        if self
-            .hits
-            .iter()
-            .take(LOOKAHEAD)
-            .any(|later| self.fits(later, &record))
-        {
+        let skew_ns = if self.is_offset_learned {
+            LEARNED_SKEW_NS
+        } else {
+            MAX_SKEW_NS
+        };
+        let (start_ns, end_ns) = (
+            record.start_ns - self.offset_ns,
+            record.end_ns - self.offset_ns,
+        );
+        let (mut hits, mut records) = (
+            self.hits.iter().take(NEIGHBOURS),
+            self.records.iter().take(NEIGHBOURS),
+        );
+        if end_ns + skew_ns < hit.time_ns {
+            Sighting::Cupti(record)
+        } else if hit.until_ns < start_ns - skew_ns || hits.any(|later| self.fits(later, &record)) {
             Sighting::Probe(hit)
-        } else if self
-            .records
-            .iter()
-            .take(LOOKAHEAD)
-            .any(|later| self.fits(&hit, later))
-        {
+        } else if records.any(|later| self.fits(&hit, later)) {
             Sighting::Cupti(record)
         } else if hit.class == record.class {
             Sighting::Both(hit, record)
-        } else if record.end_ns - self.offset_ns < hit.time_ns {
+        } else if end_ns < hit.time_ns {
             Sighting::Cupti(record)
         } else {
             Sighting::Probe(hit)
         }
     }
 
-    /// The offset nearest to the present one at which, after `skip`, the next pairs all fit.
-    fn common_offset(&self, skip: (usize, usize)) -> Option<i64> {
-        let pairs = self
-            .hits
-            .iter()
-            .skip(skip.0)
-            .zip(self.records.iter().skip(skip.1));
-        if pairs.len() < MIN_LOOKAHEAD {
-            return None;
-        }
-        let (mut low, mut high) = (-MAX_SKEW_NS, MAX_SKEW_NS);
-        for (hit, record) in pairs.take(LOOKAHEAD) {
-            let offsets = offsets(hit, record);
-            (low, high) = (low.max(*offsets.start()), high.min(*offsets.end()));
-            if hit.class != record.class || low > high {
-                return None;
+    /// Moves the offset to where the most of the next records fit a hit.
+    fn vote(&mut self) {
+        // Where a record starts and stops fitting a hit, and what that does to the votes.
+        let mut edges = Vec::new();
+        for record in self.records.iter().take(VOTERS) {
+            let first = self
+                .hits
+                .partition_point(|hit| hit.until_ns < record.end_ns - MAX_SKEW_NS);
+            for hit in self.hits.range(first..).take(NEIGHBOURS) {
+                let (low, high) = offsets(hit, record).into_inner();
+                if high < -MAX_SKEW_NS {
+                    break;
+                }
+                if hit.class == record.class {
+                    edges.extend([(low.max(-MAX_SKEW_NS), 1), (high.min(MAX_SKEW_NS), -1)]);
+                }
             }
         }
-        Some(self.offset_ns.clamp(low, high))
+        edges.sort_unstable();
+        let mut votes = 0;
+        let tallies = edges.windows(2).filter_map(|pair| {
+            let [(low, change), (high, _)] = [pair[0], pair[1]];
+            votes += change;
+            (low < high).then_some((votes, low, high))
+        });
+        let present_ns = self.offset_ns;
+        let best = tallies.max_by_key(|&(votes, low, high)| {
+            votes * VOTE_NS - (present_ns.clamp(low, high) - present_ns).abs()
+        });
+        if let Some((votes @ 1.., low, high)) = best {
+            // Away from the edges, which the next calls may draw closer.
+            let margin = ((high - low) / 2).min(VOTE_NS);
+            self.offset_ns = present_ns.clamp(low + margin, high - margin);
+            self.is_offset_learned |= votes >= QUORUM;
+        }
+        self.until_vote = self.records.len().min(VOTERS) / 2;
     }
 }
 

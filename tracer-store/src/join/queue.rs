@@ -1,9 +1,9 @@
-//! A queue whose memory follows its length.
+//! A queue that takes little more memory than it needs.
 
 use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
 
-/// A `VecDeque` that grows by an eighth and gives memory back. A ring touches all of its capacity,
+/// A `VecDeque` that grows by an eighth. A ring touches all of its capacity,
 /// so doubling would double what the join's limits allow.
 #[derive(Debug)]
 pub struct Queue<T>(VecDeque<T>);
@@ -42,12 +42,14 @@ impl<T: Copy> Queue<T> {
         }
     }
 
-    /// Frees memory if less than half is in use.
+    /// Frees the memory that is not in use.
     pub fn trim(&mut self) {
-        let len = self.0.len();
-        if self.0.capacity() > 2 * len + 16 {
-            self.0.shrink_to(len + len / 2);
-        }
+        self.0.shrink_to_fit();
+    }
+
+    /// The bytes that [`Self::trim`] would free.
+    pub fn spare_bytes(&self) -> usize {
+        (self.0.capacity() - self.0.len()) * size_of::<T>()
     }
 
     fn make_room(&mut self, more: usize) {

@@ -43,10 +43,19 @@ pub struct Spans {
     open_collectives: u32,
     /// Each change of context and its time, for calls that only CUPTI reports, and so late.
     pub history: Queue<(i64, Context)>,
-    has_forgotten: bool,
+    /// What `history` lacks is before this.
+    forgotten_ns: i64,
 }
 
 impl Spans {
+    /// For a thread that may have had spans, now forgotten, up to `forgotten_ns`.
+    pub fn new(forgotten_ns: i64) -> Self {
+        Self {
+            forgotten_ns,
+            ..Self::default()
+        }
+    }
+
     pub fn depth(&self) -> usize {
         self.open.len()
     }
@@ -88,7 +97,7 @@ impl Spans {
     pub fn context_at(&self, time_ns: i64) -> Option<Context> {
         match self.changes_until(time_ns).checked_sub(1) {
             Some(index) => Some(self.history[index].1),
-            None => (!self.has_forgotten).then(Context::default),
+            None => (time_ns > self.forgotten_ns).then(Context::default),
         }
     }
 
@@ -100,8 +109,7 @@ impl Spans {
         {
             let stale = self.changes_until(time_ns).saturating_sub(1);
             self.history.drain(..stale);
-            self.history.trim();
-            self.has_forgotten = true;
+            self.forgotten_ns = time_ns;
         }
     }
 

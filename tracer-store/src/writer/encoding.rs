@@ -13,16 +13,14 @@ use parquet::schema::types::ColumnPath;
 
 use crate::Table;
 
-/// Columns that rise by small amounts from row to row, or hardly change.
-const RISING: [&str; 8] = [
-    "id",
-    "parent_id",
-    "op_id",
-    "call_id",
-    "correlation_id",
-    "step",
-    "start_ns",
-    "pid",
+/// Numbers that jump about among a few values, so that a dictionary suits them.
+const RECURRING: [&str; 6] = [
+    "grid_x",
+    "grid_y",
+    "block_x",
+    "registers",
+    "shared_memory",
+    "bytes",
 ];
 /// Columns whose ranges let a reader skip row groups.
 const FILTERED: [&str; 3] = ["id", "step", "start_ns"];
@@ -81,8 +79,9 @@ fn properties(schema: &Schema) -> Result<WriterProperties> {
             builder = builder.set_column_statistics_enabled(path.clone(), EnabledStatistics::Chunk);
         }
         let encoding = match field.data_type() {
-            DataType::Int64 if RISING.contains(&name) => Encoding::DELTA_BINARY_PACKED,
-            DataType::Int64 if name == "dur_ns" => Encoding::PLAIN,
+            _ if RECURRING.contains(&name) => continue,
+            // BYTE_STREAM_SPLIT might suit durations, but many readers take it only for floats.
+            DataType::Int32 | DataType::Int64 => Encoding::DELTA_BINARY_PACKED,
             _ => continue,
         };
         builder = builder
