@@ -14,6 +14,8 @@ pub const MAX_RECORDS: usize = 120_000;
 const MAX_TASKS: usize = 120_000;
 const MAX_HISTORY: usize = 600_000;
 const MAX_MARKS: usize = 65_536;
+/// Room for the most hits, records and history, whichever threads have had them.
+const MAX_THREAD_BYTES: usize = 30 << 20;
 
 /// One in this many of a queue's items is looked at to find its oldest quarter.
 const SAMPLE: usize = 64;
@@ -79,7 +81,7 @@ impl Backlog {
 
         self.forget_history(deadlines.cutoff_ns);
         self.threads.retire(present_ns, &mut self.host);
-        self.threads.trim();
+        self.threads.trim(MAX_THREAD_BYTES);
         self.host.ops.release(now_ns, &mut self.host.steps, out);
         self.release_steps(out);
     }

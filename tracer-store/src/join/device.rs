@@ -1,7 +1,7 @@
 //! Ties kernels and copies to their calls, by correlation id.
 
 use super::pairing::Record;
-use super::queue::Queue;
+use super::queue::{Queue, sort_key};
 use super::spans::Context;
 use super::{Output, ROUND_EVENTS, SECOND, is_interval};
 use crate::Source;
@@ -64,8 +64,8 @@ struct Waiting {
 }
 
 impl Waiting {
-    fn order(&self) -> (i64, i64) {
-        (self.id, self.task.execution().start_ns)
+    fn order(&self) -> i128 {
+        sort_key(self.id, self.task.execution().start_ns)
     }
 }
 

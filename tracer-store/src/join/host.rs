@@ -19,7 +19,6 @@ const MAX_THREADS: usize = 4 * ROOMY_THREADS;
 /// How many spans may be open on one thread, and on all together.
 const MAX_DEPTH: usize = 1024;
 const MAX_OPEN: usize = 16_384;
-const MAX_SPARE_BYTES: usize = 6 << 20;
 
 pub struct Thread {
     pub spans: Spans,
@@ -66,13 +65,13 @@ impl Threads {
         Some(times.get(times.len() / 4)? + 1)
     }
 
-    /// Frees the threads' spare memory if there is much, since the next to need it may be another.
-    pub fn trim(&mut self) {
-        let spare = |Thread { spans, calls, .. }: &Thread| {
+    /// Frees the queues' spare memory if they take more than `max_bytes` together.
+    pub fn trim(&mut self, max_bytes: usize) {
+        let bytes = |Thread { spans, calls, .. }: &Thread| {
             let Pairing { hits, records, .. } = &calls.pairing;
-            spans.history.spare_bytes() + hits.spare_bytes() + records.spare_bytes()
+            spans.history.bytes() + hits.bytes() + records.bytes()
         };
-        if self.sum(spare) > MAX_SPARE_BYTES {
+        if self.sum(bytes) > max_bytes {
             for Thread { spans, calls, .. } in self.by_tid.values_mut() {
                 spans.history.trim();
                 calls.pairing.hits.trim();

@@ -6,7 +6,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::queue::Queue;
+use super::queue::{Queue, sort_key};
 use super::spans::Context;
 use crate::coverage::NEVER;
 use crate::event::{CallClass, NameId};
@@ -56,8 +56,8 @@ impl Record {
     }
 
     /// Puts calls in order, and a runtime record before its twins.
-    fn order(&self) -> (i64, bool, i64) {
-        (self.id, self.is_driver, self.start_ns)
+    fn order(&self) -> i128 {
+        sort_key(2 * self.id + i64::from(self.is_driver), self.start_ns)
     }
 }
 

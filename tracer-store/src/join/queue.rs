@@ -47,9 +47,9 @@ impl<T: Copy> Queue<T> {
         self.0.shrink_to_fit();
     }
 
-    /// The bytes that [`Self::trim`] would free.
-    pub fn spare_bytes(&self) -> usize {
-        (self.0.capacity() - self.0.len()) * size_of::<T>()
+    /// The memory that it takes, in use or not.
+    pub fn bytes(&self) -> usize {
+        self.0.capacity() * size_of::<T>()
     }
 
     fn make_room(&mut self, more: usize) {
@@ -57,6 +57,11 @@ impl<T: Copy> Queue<T> {
             self.0.reserve_exact(more + self.0.len() / 8 + 3);
         }
     }
+}
+
+/// A key that orders as the pair would, but without branches, which makes sorting much faster.
+pub fn sort_key(first: i64, second: i64) -> i128 {
+    (i128::from(first) << 64) + i128::from(second)
 }
 
 impl<T> Deref for Queue<T> {

@@ -61,19 +61,27 @@ impl Outcome {
         self.losses.get(&loss).copied().unwrap_or(0)
     }
 
-    /// How many kernels with an API record have another op or step than they should.
-    fn misattributed(&self) -> u64 {
+    /// Checks the op and the step of each kernel whose call has an API record.
+    fn assert_attributed(&self, seed: u64) {
         let kernels = self.capture.rows.kernels.iter();
         let found: HashMap<_, _> = kernels
             .map(|row| (row.kernel.execution.correlation_id, row.attribution))
             .collect();
-        self.count(|launch| {
+        let is_wrong = |launch: &Launch| {
             launch.has_record && {
                 let found = found[&launch.correlation_id];
                 let op_start_ns = found.op.map(|op| self.capture.op_row(op).start_ns);
                 (op_start_ns, found.step) != (Some(launch.op_start_ns), launch.step.checked_sub(1))
             }
-        })
+        };
+        assert_eq!(
+            self.count(|launch| launch.has_hit && is_wrong(launch)),
+            0,
+            "seed {seed}"
+        );
+        // Without a hit there is only time to go by, and the skew is known to 2 µs or so.
+        let unprobed = self.count(|launch| !launch.has_hit);
+        assert!(self.count(is_wrong) <= unprobed / 100, "seed {seed}");
     }
 }
 
@@ -96,7 +104,7 @@ fn with_nothing_dropped_every_kernel_is_right_and_nothing_is_lost() {
         let outcome = Outcome::of(settings(seed));
         let rows = &outcome.capture.rows;
         assert_eq!(outcome.losses, HashMap::new(), "seed {seed}");
-        assert_eq!(outcome.misattributed(), 0, "seed {seed}");
+        outcome.assert_attributed(seed);
         assert_eq!(
             [rows.calls.len(), rows.kernels.len()],
             [outcome.launches.len(); 2]
@@ -105,14 +113,14 @@ fn with_nothing_dropped_every_kernel_is_right_and_nothing_is_lost() {
 }
 
 #[test]
-fn dropped_hits_cost_nothing() {
+fn calls_without_a_hit_find_their_op_by_time() {
     for seed in 0..40 {
         let outcome = Outcome::of(Settings {
             lost_hits: 0.02,
             ..settings(seed)
         });
         assert_eq!(outcome.losses, HashMap::new(), "seed {seed}");
-        assert_eq!(outcome.misattributed(), 0, "seed {seed}");
+        outcome.assert_attributed(seed);
         assert_eq!(outcome.capture.rows.calls.len(), outcome.launches.len());
     }
 }
@@ -136,7 +144,7 @@ fn each_dropped_record_is_counted_and_harms_no_other_call() {
             dropped,
             "seed {seed}"
         );
-        assert_eq!(outcome.misattributed(), 0, "seed {seed}");
+        outcome.assert_attributed(seed);
         assert_eq!(
             [rows.calls.len(), rows.kernels.len()],
             [outcome.launches.len(); 2]
@@ -164,7 +172,7 @@ fn with_drops_on_both_sides_every_hit_and_record_is_in_one_row() {
         );
         let unreported = outcome.lost(losses::LAUNCH_UNREPORTED);
         assert_eq!(recorded + unreported, calls.len() as u64, "seed {seed}");
-        assert_eq!(outcome.misattributed(), 0, "seed {seed}");
+        outcome.assert_attributed(seed);
         // Within one op, a call without its record and the next without its hit look like one.
         let merged = outcome.launches.windows(2).filter(|two| {
             !two[0].has_record && !two[1].has_hit && two[0].op_start_ns == two[1].op_start_ns
