@@ -1,1 +1,19 @@
+//! SQL, summaries and exports over a trace. Start at [`Trace`].
+//!
+//! The analyses are the views in `sql/`. What SQL cannot do in bounded memory is a primitive,
+//! written in Rust over the Parquet parts themselves.
 
+mod chrome;
+mod engine;
+mod output;
+mod parts;
+mod primitives;
+mod summary;
+mod terminal;
+mod trace;
+
+pub use chrome::ExportStats;
+pub use output::Format;
+pub use summary::Summary;
+pub use terminal::printable;
+pub use trace::Trace;

@@ -1,0 +1,18 @@
+-- The distribution of step time on each rank. Quantiles are exact, interpolated between steps.
+-- `sources` lists what marked the ends of the steps.
+CREATE VIEW step_times AS
+WITH spread AS (
+    SELECT rank, count(*) AS steps, min(dur_ns) AS min_ns, max(dur_ns) AS max_ns,
+           percentile_cont(CAST(dur_ns AS DOUBLE), 0.25) AS p25_ns,
+           percentile_cont(CAST(dur_ns AS DOUBLE), 0.5) AS median_ns,
+           percentile_cont(CAST(dur_ns AS DOUBLE), 0.75) AS p75_ns
+    FROM steps
+    GROUP BY rank
+),
+marks AS (
+    SELECT rank, string_agg(source, ', ' ORDER BY source) AS sources
+    FROM (SELECT DISTINCT rank, source FROM steps)
+    GROUP BY rank
+)
+SELECT spread.rank, steps, sources, min_ns, p25_ns, median_ns, p75_ns, max_ns
+FROM spread JOIN marks ON marks.rank = spread.rank

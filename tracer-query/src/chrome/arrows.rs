@@ -1,0 +1,105 @@
+//! Pairs each call with the device work that it launched, as both stream past in order of start.
+
+use std::io;
+
+use rustc_hash::FxHashMap;
+
+use super::slices::Slice;
+use super::tracks::Track;
+
+/// At least this many calls are remembered. CUDA makes a launch wait once far fewer are queued.
+const REMEMBERED: usize = 200_000;
+
+/// A slice at one end of an arrow.
+#[derive(Clone, Copy)]
+pub(super) struct End {
+    pub(super) track: Track,
+    pub(super) start_ns: i64,
+    end_ns: i64,
+}
+
+impl End {
+    pub(super) fn new(track: Track, slice: &Slice<'_>) -> Self {
+        Self {
+            track,
+            start_ns: slice.start_ns,
+            end_ns: slice.end_ns.unwrap_or(i64::MAX),
+        }
+    }
+
+    /// When an arrow from `call` reaches this work. The device's clock may put the work first,
+    /// and no viewer draws an arrow back in time, so `None` if all of the work precedes the call.
+    pub(super) fn arrival_from(&self, call: &End) -> Option<i64> {
+        let arrival_ns = self.start_ns.max(call.start_ns);
+        (arrival_ns == self.start_ns || arrival_ns < self.end_ns).then_some(arrival_ns)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Arrows {
+    /// A call stays after its first kernel, since a graph launch has many.
+    calls: Recent<End>,
+    early_work: Recent<Vec<End>>,
+}
+
+impl Arrows {
+    /// `draw` is given the call and the work of each pair that this completes.
+    pub(super) fn call(
+        &mut self,
+        call_id: i64,
+        call: End,
+        mut draw: impl FnMut(End, End) -> io::Result<()>,
+    ) -> io::Result<()> {
+        self.calls.insert(call_id, call);
+        let early = self.early_work.remove(call_id).unwrap_or_default();
+        early.into_iter().try_for_each(|work| draw(call, work))
+    }
+
+    pub(super) fn work(
+        &mut self,
+        call_id: i64,
+        work: End,
+        mut draw: impl FnMut(End, End) -> io::Result<()>,
+    ) -> io::Result<()> {
+        if let Some(&call) = self.calls.get(call_id) {
+            return draw(call, work);
+        }
+        let mut early = self.early_work.remove(call_id).unwrap_or_default();
+        early.push(work);
+        self.early_work.insert(call_id, early);
+        Ok(())
+    }
+}
+
+/// A map that forgets its older half when the newer one is full.
+struct Recent<T> {
+    newer: FxHashMap<i64, T>,
+    older: FxHashMap<i64, T>,
+}
+
+impl<T> Default for Recent<T> {
+    fn default() -> Self {
+        Self {
+            newer: FxHashMap::default(),
+            older: FxHashMap::default(),
+        }
+    }
+}
+
+impl<T> Recent<T> {
+    fn insert(&mut self, id: i64, value: T) {
+        if self.newer.len() >= REMEMBERED {
+            std::mem::swap(&mut self.newer, &mut self.older);
+            self.newer.clear();
+        }
+        self.newer.insert(id, value);
+    }
+
+    fn get(&self, id: i64) -> Option<&T> {
+        self.newer.get(&id).or_else(|| self.older.get(&id))
+    }
+
+    fn remove(&mut self, id: i64) -> Option<T> {
+        self.newer.remove(&id).or_else(|| self.older.remove(&id))
+    }
+}

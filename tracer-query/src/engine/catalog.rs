@@ -1,0 +1,62 @@
+//! Everything that SQL can name: the stored tables, the primitives and the views.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::datasource::file_format::parquet::ParquetFormat;
+use datafusion::datasource::listing::{
+    ListingOptions, ListingTable, ListingTableConfig, ListingTableUrl,
+};
+use datafusion::error::Result;
+use datafusion::execution::context::SessionContext;
+use datafusion::execution::object_store::ObjectStoreUrl;
+use datafusion::object_store::local::LocalFileSystem;
+use tracer_store::Table;
+use tracer_store::schema::RANK;
+
+use crate::parts::{self, with_text_as};
+use crate::primitives;
+
+/// A view may use those before it.
+const VIEWS: [&str; 6] = [
+    include_str!("../../sql/gpu_work.sql"),
+    include_str!("../../sql/gpu_busy.sql"),
+    include_str!("../../sql/origin_totals.sql"),
+    include_str!("../../sql/kernel_totals.sql"),
+    include_str!("../../sql/op_totals.sql"),
+    include_str!("../../sql/step_times.sql"),
+];
+
+pub(super) async fn register(
+    context: &SessionContext,
+    trace: &Path,
+    cache_bytes: usize,
+) -> Result<()> {
+    // With the trace as the root of all files, its path is never parsed as a URL or a glob.
+    context.register_object_store(
+        ObjectStoreUrl::local_filesystem().as_ref(),
+        Arc::new(LocalFileSystem::new_with_prefix(trace)?),
+    );
+    for table in Table::ALL {
+        context.register_table(table.name(), Arc::new(listing(context, table)?))?;
+    }
+    primitives::register(context, trace, cache_bytes)?;
+    for view in VIEWS {
+        context.sql(view).await?;
+    }
+    Ok(())
+}
+
+fn listing(context: &SessionContext, table: Table) -> Result<ListingTable> {
+    let format = ParquetFormat::new().with_options(context.copied_table_options().parquet);
+    let options = ListingOptions::new(Arc::new(format))
+        .with_file_extension(parts::EXTENSION)
+        .with_table_partition_cols(vec![(RANK.to_owned(), DataType::Int32)]);
+    let folder = ListingTableUrl::parse(format!("file:///{}/", table.name()))?;
+    ListingTable::try_new(
+        ListingTableConfig::new(folder)
+            .with_listing_options(options)
+            .with_schema(with_text_as(&table.schema(), &DataType::Utf8View)),
+    )
+}

@@ -1,0 +1,197 @@
+//! DataFusion, set up over one trace: read-only, local, and within a memory budget.
+
+mod catalog;
+mod errors;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::error::DataFusionError;
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::execution::context::{SQLOptions, SessionContext};
+use datafusion::execution::memory_pool::FairSpillPool;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::prelude::{DataFrame, SessionConfig};
+use datafusion::sql::parser::Statement;
+use datafusion::sql::sqlparser::ast;
+use futures::TryStreamExt;
+use serde::de::DeserializeOwned;
+use tokio::runtime::{Builder, Runtime};
+
+use self::errors::{explain, read_only};
+use crate::output::{self, Format};
+
+/// DataFusion's own answer also lists the tables of `information_schema`.
+const SHOW_TABLES: &str = "SELECT table_name, table_type FROM information_schema.tables \
+                           WHERE table_schema = 'public' ORDER BY table_type, table_name";
+
+/// What an engine may use.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Budget {
+    /// For sorts, joins and groups, in bytes. Caches are sized from it too.
+    memory: usize,
+    threads: usize,
+    /// Whether to hold every part's statistics while planning, which buys better join orders.
+    statistics: bool,
+}
+
+impl Budget {
+    /// For the capturing process, which shares its machine with the job.
+    pub(crate) const FRUGAL: Self = Self {
+        memory: 24 << 20,
+        threads: 1,
+        statistics: false,
+    };
+
+    pub(crate) fn interactive(memory: usize) -> Self {
+        // Each thread sorts and merges on its own, and needs room to.
+        const MEMORY_PER_THREAD: usize = 256 << 20;
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            memory,
+            threads: (memory / MEMORY_PER_THREAD).clamp(1, cores),
+            statistics: true,
+        }
+    }
+}
+
+pub(crate) struct Engine {
+    context: SessionContext,
+    runtime: Runtime,
+}
+
+impl Engine {
+    pub(crate) fn new(trace: &Path, budget: Budget) -> Result<Self> {
+        let mut builder = match budget.threads {
+            1 => Builder::new_current_thread(),
+            _ => Builder::new_multi_thread(),
+        };
+        let runtime = builder
+            .worker_threads(budget.threads)
+            .max_blocking_threads(budget.threads)
+            .build()
+            .context("cannot start the query engine's threads")?;
+
+        let mut config = SessionConfig::new()
+            .with_information_schema(true)
+            .with_target_partitions(budget.threads)
+            .with_collect_statistics(budget.statistics)
+            .with_sort_spill_reservation_bytes((budget.memory / 16).min(10 << 20));
+        // The default reads half a megabyte of each part to find a footer of a few kilobytes.
+        config.options_mut().execution.parquet.metadata_size_hint = Some(32 << 10);
+        let environment = RuntimeEnvBuilder::new()
+            .with_memory_pool(Arc::new(FairSpillPool::new(budget.memory)))
+            .with_metadata_cache_limit(budget.memory / 32)
+            .build_arc()?;
+        let context = SessionContext::new_with_config_rt(config, environment);
+        runtime
+            .block_on(catalog::register(&context, trace, budget.memory / 2))
+            .map_err(explain)?;
+        Ok(Self { context, runtime })
+    }
+
+    /// Starts one statement, and waits for its first rows so that most errors precede any output.
+    pub(crate) fn run(&self, sql: &str) -> Result<Rows<'_>> {
+        let plan = self.runtime.block_on(self.plan(sql)).map_err(explain)?;
+        SQLOptions::new()
+            .with_allow_ddl(false)
+            .with_allow_dml(false)
+            .with_allow_statements(false)
+            .verify_plan(&plan)
+            .map_err(|_| read_only())?;
+        match self.start(&plan, true) {
+            // A hash join cannot spill. A merge join is slower, but can.
+            Err(error) if errors::is_out_of_memory(&error) => self.start(&plan, false),
+            // A capture replaces its small parts, perhaps between their listing and their reading.
+            Err(error) if errors::is_unreadable_part(&error) => {
+                let caches = &self.context.runtime_env().cache_manager;
+                caches
+                    .get_list_files_cache()
+                    .inspect(|listed| listed.clear());
+                self.start(&plan, true)
+            }
+            started => started,
+        }
+        .map_err(explain)
+    }
+
+    /// The rows of a query with a small result, each column filling the field of its name.
+    pub(crate) fn fetch<T: DeserializeOwned>(&self, sql: &str) -> Result<Vec<T>> {
+        let mut json = Vec::new();
+        output::print(self.run(sql)?, Format::Json, &mut json)?;
+        serde_json::from_slice(&json).context("the trace holds a value of the wrong kind")
+    }
+
+    async fn plan(&self, sql: &str) -> Result<LogicalPlan, DataFusionError> {
+        let state = self.context.state();
+        match state.sql_to_statement(sql, &state.config_options().sql_parser.dialect)? {
+            Statement::Statement(parsed) if is_plain_show_tables(&parsed) => {
+                state.create_logical_plan(SHOW_TABLES).await
+            }
+            statement => state.statement_to_plan(statement).await,
+        }
+    }
+
+    fn start(&self, plan: &LogicalPlan, hash_joins: bool) -> Result<Rows<'_>, DataFusionError> {
+        let mut state = self.context.state();
+        if !hash_joins {
+            let options = state.config_mut().options_mut();
+            options.optimizer.prefer_hash_join = false;
+            // With one partition, DataFusion plans a hash join all the same.
+            options.execution.target_partitions = 2;
+        }
+        self.runtime.block_on(async {
+            let mut stream = DataFrame::new(state, plan.clone()).execute_stream().await?;
+            let first = stream.try_next().await?;
+            Ok(Rows {
+                names: column_names(plan),
+                schema: stream.schema(),
+                rest: first.is_some().then_some(stream),
+                first,
+                runtime: &self.runtime,
+            })
+        })
+    }
+}
+
+fn is_plain_show_tables(statement: &ast::Statement) -> bool {
+    matches!(statement, ast::Statement::ShowTables { .. }) && statement.to_string() == "SHOW TABLES"
+}
+
+/// A name that several columns share gets its table's in front, or JSON would keep only one.
+fn column_names(plan: &LogicalPlan) -> Vec<String> {
+    let schema = plan.schema();
+    let uses = |name: &String| schema.iter().filter(|(_, f)| f.name() == name).count();
+    schema
+        .iter()
+        .map(|(table, field)| match table {
+            Some(table) if uses(field.name()) > 1 => format!("{table}.{}", field.name()),
+            _ => field.name().clone(),
+        })
+        .collect()
+}
+
+/// The result of a running statement, a batch at a time.
+pub(crate) struct Rows<'engine> {
+    pub(crate) names: Vec<String>,
+    pub(crate) schema: SchemaRef,
+    first: Option<RecordBatch>,
+    rest: Option<SendableRecordBatchStream>,
+    runtime: &'engine Runtime,
+}
+
+impl Iterator for Rows<'_> {
+    type Item = Result<RecordBatch>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        if let Some(batch) = self.first.take() {
+            return Some(Ok(batch));
+        }
+        let next = self.runtime.block_on(self.rest.as_mut()?.try_next());
+        next.map_err(explain).transpose()
+    }
+}

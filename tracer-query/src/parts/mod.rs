@@ -1,0 +1,156 @@
+//! Reads a table's Parquet parts directly, one row group at a time.
+//!
+//! A capture writes rows nearly in order of time and of id, so a row group's statistics say when
+//! it is needed. That replaces the sorts and joins over whole tables that SQL would make.
+
+mod columns;
+mod ordered;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Error, Result, anyhow};
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::parquet::arrow::ProjectionMask;
+use datafusion::parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
+};
+use datafusion::parquet::file::metadata::RowGroupMetaData;
+use datafusion::parquet::file::statistics::Statistics;
+use tracer_store::Table;
+use tracer_store::schema::RANK;
+
+pub(crate) use self::columns::{Columns, Text};
+pub(crate) use self::ordered::{Decode, InStartOrder};
+
+pub(crate) const EXTENSION: &str = ".parquet";
+
+#[derive(Clone, Debug)]
+pub(crate) struct RowGroup {
+    pub(crate) table: Table,
+    pub(crate) rank: i32,
+    /// Holds every value of the column that the group was listed by.
+    pub(crate) keys: RangeInclusive<i64>,
+    part: Arc<Path>,
+    index: usize,
+}
+
+/// Lists the row groups of `tables`, each with its range of the integer column `key`.
+pub(crate) fn row_groups(trace: &Path, tables: &[Table], key: &str) -> Result<Vec<RowGroup>> {
+    let mut groups = Vec::new();
+    for &table in tables {
+        for folder in entries(&trace.join(table.name()))? {
+            let Some(rank) = rank_of(&folder) else {
+                continue;
+            };
+            for part in entries(&folder)? {
+                if !part.to_string_lossy().ends_with(EXTENSION) {
+                    continue;
+                }
+                let part = Arc::<Path>::from(part);
+                let (_, footer) = open(&part).map_err(|cause| unreadable(&part, cause))?;
+                let filled = footer.metadata().row_groups().iter().enumerate();
+                for (index, group) in filled.filter(|(_, group)| group.num_rows() > 0) {
+                    groups.push(RowGroup {
+                        table,
+                        rank,
+                        keys: key_range(group, key).unwrap_or(i64::MIN..=i64::MAX),
+                        part: Arc::clone(&part),
+                        index,
+                    });
+                }
+            }
+        }
+    }
+    Ok(groups)
+}
+
+pub(crate) fn by_rank(groups: Vec<RowGroup>) -> BTreeMap<i32, Vec<RowGroup>> {
+    let mut ranks = BTreeMap::<_, Vec<_>>::new();
+    for group in groups {
+        ranks.entry(group.rank).or_default().push(group);
+    }
+    ranks
+}
+
+impl RowGroup {
+    /// Reads those of the columns `names` that the table has.
+    pub(crate) fn read(&self, names: &[&str]) -> Result<Columns> {
+        self.read_batch(names)
+            .and_then(|batch| Columns::checked(self.table, &batch, names))
+            .map_err(|cause| unreadable(&self.part, cause))
+    }
+
+    fn read_batch(&self, names: &[&str]) -> Result<RecordBatch> {
+        let (file, footer) = open(&self.part)?;
+        let options =
+            ArrowReaderOptions::new().with_schema(with_text_as(footer.schema(), &Text::arrow()));
+        let footer = ArrowReaderMetadata::try_new(Arc::clone(footer.metadata()), options)?;
+        let changed = || anyhow!("it changed while it was being read");
+        let group = footer.metadata().row_groups().get(self.index);
+        let rows = usize::try_from(group.ok_or_else(changed)?.num_rows())?;
+        let mask = ProjectionMask::columns(footer.parquet_schema(), names.iter().copied());
+        let mut reader = ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer)
+            .with_row_groups(vec![self.index])
+            .with_projection(mask)
+            .with_batch_size(rows)
+            .build()?;
+        Ok(reader.next().ok_or_else(changed)??)
+    }
+}
+
+/// `schema` with each text column in the representation `text`.
+pub(crate) fn with_text_as(schema: &Schema, text: &DataType) -> SchemaRef {
+    let fields = schema.fields().iter().map(|field| match field.data_type() {
+        DataType::Utf8 => Field::new(field.name(), text.clone(), field.is_nullable()),
+        _ => field.as_ref().clone(),
+    });
+    Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+}
+
+fn open(part: &Path) -> Result<(File, ArrowReaderMetadata)> {
+    let file = File::open(part)?;
+    let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
+    let footer = ArrowReaderMetadata::load(&file, options)?;
+    Ok((file, footer))
+}
+
+/// The paths in `folder`, sorted. An empty table has no folder.
+fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let listed: Result<Vec<_>, _> =
+        fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths = match listed {
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        listed => listed.map_err(|cause| unreadable(folder, cause.into()))?,
+    };
+    paths.sort();
+    Ok(paths)
+}
+
+fn rank_of(folder: &Path) -> Option<i32> {
+    let (column, rank) = folder.file_name()?.to_str()?.split_once('=')?;
+    rank.parse().ok().filter(|_| column == RANK)
+}
+
+fn key_range(group: &RowGroupMetaData, key: &str) -> Option<RangeInclusive<i64>> {
+    let mut columns = group.columns().iter();
+    match columns
+        .find(|column| column.column_descr().name() == key)?
+        .statistics()?
+    {
+        Statistics::Int64(keys) => Some(*keys.min_opt()?..=*keys.max_opt()?),
+        _ => None,
+    }
+}
+
+fn unreadable(path: &Path, cause: Error) -> Error {
+    anyhow!(
+        "cannot read {path:?}: {cause}; \
+         check its permissions, or move it out of the trace if it is damaged"
+    )
+}

@@ -1,0 +1,178 @@
+//! `op_name(id)`, `op_kind(id)` and `op_status(id)`: a column of the row of `ops` with that id, or
+//! NULL if there is none.
+//!
+//! A join would hold every op in memory. Rows that are stored together refer to ops that are
+//! stored together, so a small cache of row groups answers nearly every lookup.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::Result;
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, Int64Array, StringViewArray};
+use datafusion::arrow::compute::interleave;
+use datafusion::arrow::datatypes::DataType;
+use datafusion::logical_expr::{ColumnarValue, ScalarUDF, Volatility, create_udf};
+use rustc_hash::FxHashMap;
+use tracer_store::Table;
+
+use super::external;
+use crate::parts::{self, RowGroup};
+
+const COLUMNS: [&str; 3] = ["name", "kind", "status"];
+
+/// However large they are: the scans of one query each work in a group or two of their own.
+const LEAST_CACHED: usize = 8;
+
+pub(super) fn functions(trace: &Path, cache_bytes: usize) -> impl Iterator<Item = ScalarUDF> {
+    let lookup = Arc::new(Mutex::new(Lookup {
+        trace: trace.to_owned(),
+        groups: None,
+        cache: VecDeque::new(),
+        cache_bytes,
+    }));
+    COLUMNS.iter().enumerate().map(move |(column, name)| {
+        let lookup = Arc::clone(&lookup);
+        let evaluate = move |arguments: &[ColumnarValue]| {
+            let ids = arguments[0].to_array(1)?;
+            let mut lookup = lookup.lock().unwrap_or_else(PoisonError::into_inner);
+            let found = lookup.find(ids.as_primitive(), column);
+            found.map(ColumnarValue::Array).map_err(external)
+        };
+        create_udf(
+            &format!("op_{name}"),
+            vec![DataType::Int64],
+            DataType::Utf8View,
+            Volatility::Stable,
+            Arc::new(evaluate),
+        )
+    })
+}
+
+struct Lookup {
+    trace: PathBuf,
+    /// Listed on first use. The narrowest come first, being the likeliest to hold an id in range.
+    groups: Option<Arc<[RowGroup]>>,
+    /// By index into `groups`, the most recently used first.
+    cache: VecDeque<(usize, Ops)>,
+    cache_bytes: usize,
+}
+
+impl Lookup {
+    fn find(&mut self, ids: &Int64Array, column: usize) -> Result<ArrayRef> {
+        let mut wanted: Vec<(i64, usize)> = (ids.iter().zip(0..))
+            .filter_map(|(id, row)| Some((id?, row)))
+            .collect();
+        wanted.sort_unstable();
+        // Each row's answer is a place in one of `texts`, and starts as the NULL in the first.
+        let mut texts = vec![StringViewArray::new_null(1)];
+        let mut answers = vec![(0, 0); ids.len()];
+
+        let groups = self.groups()?;
+        let cached: Vec<usize> = self.cache.iter().map(|(index, _)| *index).collect();
+        let uncached = (0..groups.len()).filter(|index| !cached.contains(index));
+        for index in cached.iter().copied().chain(uncached) {
+            if wanted.is_empty() {
+                break;
+            }
+            let keys = &groups[index].keys;
+            let from = wanted.partition_point(|(id, _)| id < keys.start());
+            let to = wanted.partition_point(|(id, _)| id <= keys.end());
+            if from >= to {
+                continue;
+            }
+            let ops = self.load(index, &groups[index])?;
+            let mut at = 0;
+            let found = wanted.extract_if(from..to, |&mut (id, row)| {
+                at = ops.first_from(at, id);
+                let found = ops.ids.get(at) == Some(&id);
+                if found {
+                    answers[row] = (texts.len(), ops.labels[at] as usize);
+                }
+                found
+            });
+            if found.count() > 0 {
+                texts.push(ops.texts[column].clone());
+            }
+        }
+        let texts: Vec<&dyn Array> = texts.iter().map(|text| text as _).collect();
+        Ok(interleave(&texts, &answers)?)
+    }
+
+    fn groups(&mut self) -> Result<Arc<[RowGroup]>> {
+        if let Some(groups) = &self.groups {
+            return Ok(Arc::clone(groups));
+        }
+        let mut groups = parts::row_groups(&self.trace, &[Table::Ops], "id")?;
+        groups.sort_by_key(|group| group.keys.end().abs_diff(*group.keys.start()));
+        Ok(Arc::clone(self.groups.insert(groups.into())))
+    }
+
+    fn load(&mut self, index: usize, group: &RowGroup) -> Result<&Ops> {
+        let place = self.cache.iter().position(|(cached, _)| *cached == index);
+        let entry = match place.and_then(|place| self.cache.remove(place)) {
+            Some(entry) => entry,
+            None => {
+                while self.cache.len() >= LEAST_CACHED && self.bytes() > self.cache_bytes {
+                    self.cache.pop_back();
+                }
+                (index, Ops::read(group)?)
+            }
+        };
+        self.cache.push_front(entry);
+        Ok(&self.cache[0].1)
+    }
+
+    fn bytes(&self) -> usize {
+        self.cache.iter().map(|(_, ops)| ops.bytes()).sum()
+    }
+}
+
+/// One row group, sorted by id.
+struct Ops {
+    ids: Vec<i64>,
+    /// For each id, its row in `texts`.
+    labels: Vec<u32>,
+    /// The distinct combinations of [`COLUMNS`].
+    texts: [StringViewArray; 3],
+}
+
+impl Ops {
+    fn read(group: &RowGroup) -> Result<Self> {
+        let columns = group.read(&[&["id"][..], &COLUMNS].concat())?;
+        let (ids, texts) = (columns.integers("id"), COLUMNS.map(|c| columns.text(c)));
+        let mut known = FxHashMap::default();
+        let mut first_rows = Vec::new();
+        let mut rows: Vec<(i64, u32)> = (0..columns.len())
+            .map(|row| {
+                let keys = texts.each_ref().map(|text| text.key(row));
+                let label = known.entry(keys).or_insert_with(|| {
+                    first_rows.push(row);
+                    first_rows.len() as u32 - 1
+                });
+                (ids.value(row), *label)
+            })
+            .collect();
+        rows.sort_unstable_by_key(|(id, _)| *id);
+        let (ids, labels) = rows.into_iter().unzip();
+        let texts = texts.map(|text| {
+            StringViewArray::from_iter_values(first_rows.iter().map(|&row| text.get(row)))
+        });
+        Ok(Self { ids, labels, texts })
+    }
+
+    /// The first place from `at` on whose id is at least `id`. It is usually close.
+    fn first_from(&self, at: usize, id: i64) -> usize {
+        let rest = &self.ids[at..];
+        let mut reach = 1;
+        while reach < rest.len() && rest[reach] < id {
+            reach *= 2;
+        }
+        at + rest[..reach.min(rest.len())].partition_point(|&other| other < id)
+    }
+
+    fn bytes(&self) -> usize {
+        let texts: usize = self.texts.iter().map(Array::get_buffer_memory_size).sum();
+        size_of_val(&self.ids[..]) + size_of_val(&self.labels[..]) + texts
+    }
+}

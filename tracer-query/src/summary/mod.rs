@@ -1,0 +1,145 @@
+//! What a capture prints when it ends. This file gathers the facts from the views, and `page` lays
+//! them out.
+
+mod kernel_names;
+mod page;
+mod units;
+mod width;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde::Deserialize;
+use tracer_store::losses::{COPY_WITHOUT_CALL, KERNEL_WITHOUT_CALL, QUEUE_FULL, RECORD_LATE};
+
+use crate::engine::{Budget, Engine};
+
+/// How many ops, and how many kernels, are listed.
+const TOP: usize = 5;
+
+/// A trace at a glance. Its `Display` is a page of at most 100 columns, safe for a terminal.
+#[derive(Debug)]
+pub struct Summary {
+    path: PathBuf,
+    complete: bool,
+    processes: Vec<Process>,
+    sources: Vec<Source>,
+    steps: Vec<Steps>,
+    devices: Vec<Device>,
+    origins: Vec<Origin>,
+    ops: Vec<Op>,
+    kernels: Vec<Kernel>,
+    losses: Vec<Loss>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Process {
+    pid: i64,
+    host: String,
+    command: String,
+    dur_ns: Option<i64>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Source {
+    source: String,
+    missing: bool,
+    note: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Steps {
+    rank: i32,
+    steps: i64,
+    sources: String,
+    min_ns: f64,
+    p25_ns: f64,
+    median_ns: f64,
+    p75_ns: f64,
+    max_ns: f64,
+}
+
+#[derive(Debug, Deserialize)]
+struct Device {
+    rank: i32,
+    device: i32,
+    name: Option<String>,
+    busy_ns: i64,
+    covered_ns: i64,
+}
+
+#[derive(Debug, Deserialize)]
+struct Origin {
+    origin: String,
+    total_ns: i64,
+}
+
+#[derive(Debug, Deserialize)]
+struct Op {
+    name: String,
+    calls: i64,
+    self_ns: Option<i64>,
+    gpu_ns: Option<i64>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Kernel {
+    name: String,
+    calls: i64,
+    total_ns: i64,
+}
+
+#[derive(Debug, Deserialize)]
+struct Loss {
+    source: String,
+    reason: String,
+    count: i64,
+}
+
+impl Loss {
+    /// Whether the device may have run work that the trace lacks because of it.
+    fn may_hide_work(&self) -> bool {
+        let loss = (self.source.as_str(), self.reason.as_str());
+        let only_links = [KERNEL_WITHOUT_CALL, COPY_WITHOUT_CALL, RECORD_LATE];
+        loss == QUEUE_FULL || (self.source == "cupti" && !only_links.contains(&loss))
+    }
+}
+
+impl Summary {
+    pub(crate) fn of(path: &Path, complete: bool) -> Result<Self> {
+        let engine = Engine::new(path, Budget::FRUGAL)?;
+        Ok(Self {
+            path: path.to_owned(),
+            complete,
+            processes: engine.fetch(
+                "SELECT pid, host, command, end_ns - start_ns AS dur_ns FROM processes
+                 ORDER BY rank, start_ns",
+            )?,
+            sources: engine.fetch(
+                "SELECT DISTINCT source, start_ns IS NULL AS missing, note FROM sources
+                 ORDER BY missing DESC, source, note",
+            )?,
+            steps: engine.fetch("SELECT * FROM step_times ORDER BY rank")?,
+            devices: engine.fetch("SELECT * FROM gpu_busy ORDER BY rank, device")?,
+            origins: engine.fetch(
+                "SELECT origin, sum(total_ns) AS total_ns FROM origin_totals GROUP BY origin",
+            )?,
+            // An op matters for its time on either side.
+            ops: engine.fetch(&format!(
+                "SELECT * FROM (
+                     SELECT name, sum(calls) AS calls, sum(self_ns) AS self_ns,
+                            sum(gpu_ns) AS gpu_ns
+                     FROM op_totals GROUP BY name
+                 ) ORDER BY coalesce(self_ns, 0) + coalesce(gpu_ns, 0) DESC, name LIMIT {TOP}"
+            ))?,
+            kernels: engine.fetch(&format!(
+                "SELECT name, sum(calls) AS calls, sum(total_ns) AS total_ns FROM kernel_totals
+                 GROUP BY name ORDER BY 3 DESC, name LIMIT {TOP}"
+            ))?,
+            losses: engine.fetch(
+                "SELECT source, reason, sum(count) AS count FROM losses
+                 GROUP BY source, reason ORDER BY source, 3 DESC, reason",
+            )?,
+        })
+    }
+}

@@ -1,0 +1,274 @@
+//! Lays a summary out, and says nothing that its facts do not support.
+
+use std::fmt::{self, Display, Formatter};
+use std::path::Path;
+
+use unicode_width::UnicodeWidthStr;
+
+use super::kernel_names::shorten;
+use super::units::{count, duration, share};
+use super::width::{elide, pad, wrap};
+use super::{Device, Loss, Steps, Summary};
+use crate::printable;
+use crate::terminal::shell_word;
+
+const PAGE_COLUMNS: usize = 100;
+const LABEL_COLUMNS: usize = 12;
+const TEXT_COLUMNS: usize = PAGE_COLUMNS - LABEL_COLUMNS;
+const FIGURE_COLUMNS: usize = 11;
+const NAME_COLUMNS: usize = PAGE_COLUMNS - 2 - 3 * FIGURE_COLUMNS;
+
+/// The most ranks, devices, losses or notes that one heading lists.
+const MOST_ITEMS: usize = 4;
+
+impl Display for Summary {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        heading(f, "Traced", self.traced(), "processes")?;
+        if !self.complete {
+            let text = "the capture is still running or was cut short, so its end is missing";
+            heading(f, "Incomplete", vec![text.to_owned()], "")?;
+        }
+        heading(f, "Steps", self.step_times(), "step_times")?;
+        heading(f, "GPU busy", self.gpu_busy(), "gpu_busy")?;
+        heading(f, "Unexplained", self.unexplained(), "")?;
+        heading(f, "Losses", self.losses(), "losses")?;
+        heading(f, "Missing", self.notes(true), "sources")?;
+        heading(f, "Note", self.notes(false), "sources")?;
+        self.write_ops(f)?;
+        self.write_kernels(f)?;
+        self.write_next(f)
+    }
+}
+
+impl Summary {
+    fn traced(&self) -> Vec<String> {
+        let Some(first) = self.processes.first() else {
+            return Vec::new();
+        };
+        let mut rest = match self.processes.len() {
+            1 => format!(" (pid {} on {})", first.pid, elide(&first.host, 30)),
+            all => format!(" ({all} processes)"),
+        };
+        if let Some(ns) = self.processes.iter().filter_map(|p| p.dur_ns).max() {
+            rest += &format!(" for {}", duration(ns as f64));
+        }
+        let room = TEXT_COLUMNS - rest.width();
+        vec![elide(&printable(&first.command), room) + &rest]
+    }
+
+    fn step_times(&self) -> Vec<String> {
+        if self.steps.is_empty() {
+            let why = if self.is_missing("ops") {
+                "none: they are inferred from ops, which were not traced"
+            } else if !self.complete {
+                "none so far"
+            } else {
+                "none: no optimizer, backward pass or DataLoader marked both ends of a step"
+            };
+            return vec![why.to_owned()];
+        }
+        let describe = |steps: &Steps| {
+            let [min, p25, median, p75, max] = [
+                steps.min_ns,
+                steps.p25_ns,
+                steps.median_ns,
+                steps.p75_ns,
+                steps.max_ns,
+            ]
+            .map(duration);
+            let times = match steps.steps {
+                1 => median,
+                // Quartiles of a handful would only look precise.
+                2..8 => format!("median {median}, range {min} to {max}"),
+                _ => format!("median {median}, middle half {p25} to {p75}, slowest {max}"),
+            };
+            let (rank, number) = (self.rank_prefix(steps.rank), count(steps.steps));
+            format!("{rank}{number} by {}: {times}", steps.sources)
+        };
+        self.steps.iter().map(describe).collect()
+    }
+
+    fn gpu_busy(&self) -> Vec<String> {
+        let at_least = if self.losses.iter().any(Loss::may_hide_work) {
+            "at least "
+        } else {
+            ""
+        };
+        let describe = |device: &Device| {
+            let name = device.name.as_deref();
+            format!(
+                "{}{at_least}{} of {} on GPU {}{}",
+                self.rank_prefix(device.rank),
+                share(device.busy_ns, device.covered_ns),
+                duration(device.covered_ns as f64),
+                device.device,
+                name.map_or(String::new(), |name| format!(" ({name})")),
+            )
+        };
+        let used = self.devices.iter().filter(|device| device.busy_ns > 0);
+        let items: Vec<String> = used.map(describe).collect();
+        if !items.is_empty() {
+            items
+        } else if self.devices.is_empty() && !self.origins.is_empty() {
+            vec!["unknown: the trace does not say how long CUPTI was watching".to_owned()]
+        } else if self
+            .sources
+            .iter()
+            .any(|s| s.source == "cupti" && !s.missing)
+        {
+            vec!["no kernel or copy was recorded while CUPTI was watching".to_owned()]
+        } else {
+            Vec::new()
+        }
+    }
+
+    fn unexplained(&self) -> Vec<String> {
+        if self.origins.is_empty() {
+            return Vec::new();
+        }
+        let none = self.origins.iter().find(|origin| origin.origin == "none");
+        vec![match none {
+            None => "none: all GPU time has an op or another origin".to_owned(),
+            Some(none) => format!(
+                "{} of GPU time ({}) has no op or other origin",
+                share(none.total_ns, self.gpu_ns()),
+                duration(none.total_ns as f64)
+            ),
+        }]
+    }
+
+    fn losses(&self) -> Vec<String> {
+        if self.losses.is_empty() {
+            let text = if self.complete { "none" } else { "none so far" };
+            return vec![text.to_owned()];
+        }
+        let describe = |of_source: &[Loss]| {
+            let counts = of_source
+                .iter()
+                .map(|loss| format!("{} {}", count(loss.count), loss.reason));
+            format!(
+                "{}: {}",
+                of_source[0].source,
+                counts.collect::<Vec<_>>().join(", ")
+            )
+        };
+        self.losses
+            .chunk_by(|a, b| a.source == b.source)
+            .map(describe)
+            .collect()
+    }
+
+    /// Sources with the same note share an item.
+    fn notes(&self, missing: bool) -> Vec<String> {
+        let mut notes: Vec<(Vec<&str>, &str)> = Vec::new();
+        for source in self.sources.iter().filter(|s| s.missing == missing) {
+            let unexplained = missing.then_some("not recorded");
+            let Some(note) = source.note.as_deref().or(unexplained) else {
+                continue;
+            };
+            match notes.iter_mut().find(|(_, known)| *known == note) {
+                Some((names, _)) => names.push(&source.source),
+                None => notes.push((vec![&source.source], note)),
+            }
+        }
+        let describe = |(names, note): (Vec<&str>, _)| format!("{}: {note}", names.join(", "));
+        notes.into_iter().map(describe).collect()
+    }
+
+    fn write_ops(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let time = |ns: Option<i64>| ns.map_or("-".to_owned(), |ns| duration(ns as f64));
+        let columns = if self.origins.is_empty() { 2 } else { 3 };
+        let rows = self.ops.iter().map(|op| {
+            let figures = [count(op.calls), time(op.self_ns), time(op.gpu_ns)];
+            (printable(&op.name).into(), figures)
+        });
+        ranking(
+            f,
+            "Top ops",
+            &["calls", "host self", "GPU"][..columns],
+            rows,
+        )
+    }
+
+    fn write_kernels(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let rows = self.kernels.iter().map(|kernel| {
+            let figures = [
+                count(kernel.calls),
+                share(kernel.total_ns, self.gpu_ns()),
+                duration(kernel.total_ns as f64),
+            ];
+            (shorten(&printable(&kernel.name), NAME_COLUMNS), figures)
+        });
+        ranking(f, "Top kernels", &["calls", "share", "GPU"], rows)
+    }
+
+    fn write_next(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let trace = shell_word(&self.path);
+        let mut export = (self.path.file_name().unwrap_or("trace".as_ref())).to_owned();
+        export.push(".json");
+        let export = shell_word(Path::new(&export));
+        let query = match (self.kernels.is_empty(), self.ops.is_empty()) {
+            (false, _) => "SELECT * FROM kernel_totals ORDER BY total_ns DESC LIMIT 20",
+            (true, false) => "SELECT * FROM op_totals ORDER BY self_ns DESC NULLS LAST LIMIT 20",
+            (true, true) => "SELECT * FROM sources",
+        };
+        writeln!(f, "\nNext, query it, or export it for ui.perfetto.dev:")?;
+        writeln!(f, "  systrace sql {trace} \"{query}\"")?;
+        writeln!(f, "  systrace export {trace} --format chrome -o {export}")
+    }
+
+    fn gpu_ns(&self) -> i64 {
+        self.origins.iter().map(|origin| origin.total_ns).sum()
+    }
+
+    fn is_missing(&self, source: &str) -> bool {
+        self.sources.iter().any(|s| s.source == source && s.missing)
+    }
+
+    /// Nothing, for a trace of one rank.
+    fn rank_prefix(&self, rank: i32) -> String {
+        let step_ranks = self.steps.iter().map(|steps| steps.rank);
+        let mut ranks = step_ranks.chain(self.devices.iter().map(|device| device.rank));
+        if ranks.all(|other| other == rank) {
+            return String::new();
+        }
+        format!("rank {rank}: ")
+    }
+}
+
+/// Writes `items` beside `label`, if there are any. `table` is where to find those left out.
+fn heading(f: &mut Formatter<'_>, label: &str, mut items: Vec<String>, table: &str) -> fmt::Result {
+    if items.len() > MOST_ITEMS {
+        let more = items.drain(MOST_ITEMS - 1..).count();
+        items.push(format!("and {more} more: SELECT * FROM {table}"));
+    }
+    let lines = items.iter().flat_map(|i| wrap(&printable(i), TEXT_COLUMNS));
+    let labels = std::iter::once(label).chain(std::iter::repeat(""));
+    labels
+        .zip(lines)
+        .try_for_each(|(label, line)| writeln!(f, "{label:LABEL_COLUMNS$}{line}"))
+}
+
+/// Writes a table of names, each with a figure for each of `columns`, if it has any rows.
+fn ranking(
+    f: &mut Formatter<'_>,
+    title: &str,
+    columns: &[&str],
+    rows: impl Iterator<Item = (String, [String; 3])>,
+) -> fmt::Result {
+    for (index, (name, figures)) in rows.enumerate() {
+        if index == 0 {
+            write!(f, "\n{}", pad(title, NAME_COLUMNS + 2))?;
+            for column in columns {
+                write!(f, "{column:>FIGURE_COLUMNS$}")?;
+            }
+            writeln!(f)?;
+        }
+        write!(f, "  {}", pad(&name, NAME_COLUMNS))?;
+        for figure in &figures[..columns.len()] {
+            write!(f, "{figure:>FIGURE_COLUMNS$}")?;
+        }
+        writeln!(f)?;
+    }
+    Ok(())
+}

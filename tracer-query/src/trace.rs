@@ -1,0 +1,62 @@
+//! The blocking interface to one trace.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use tracer_store::Manifest;
+
+use crate::chrome::{self, ExportStats};
+use crate::engine::{Budget, Engine};
+use crate::output::{self, Format};
+use crate::summary::Summary;
+
+const DEFAULT_MEMORY_LIMIT: usize = 2 << 30;
+
+/// A trace on local disk, finished or still growing. Each call sees the parts that exist when it
+/// starts. Calls block, so none may come from inside an async runtime.
+///
+/// A failed write to `out` comes back as its own [`std::io::Error`], for `downcast_ref`.
+#[derive(Debug)]
+pub struct Trace {
+    path: PathBuf,
+    complete: bool,
+    memory_limit: usize,
+}
+
+impl Trace {
+    pub fn open(path: &Path) -> Result<Self> {
+        Ok(Self {
+            path: path.to_owned(),
+            complete: Manifest::read(path)?.complete,
+            memory_limit: DEFAULT_MEMORY_LIMIT,
+        })
+    }
+
+    /// Sets how many bytes [`Trace::sql`] may hold before it spills to the temporary folder.
+    pub fn with_memory_limit(mut self, bytes: usize) -> Self {
+        self.memory_limit = bytes;
+        self
+    }
+
+    /// Whether the capture had ended cleanly when the trace was opened.
+    pub fn is_complete(&self) -> bool {
+        self.complete
+    }
+
+    /// Runs one read-only statement and streams its rows to `out`.
+    pub fn sql(&self, query: &str, format: Format, out: &mut dyn Write) -> Result<()> {
+        let engine = Engine::new(&self.path, Budget::interactive(self.memory_limit))?;
+        output::print(engine.run(query)?, format, out)
+    }
+
+    /// Streams the timeline to `out` in Chrome's trace event format.
+    pub fn export_chrome(&self, out: &mut dyn Write) -> Result<ExportStats> {
+        chrome::export(&self.path, self.complete, out)
+    }
+
+    /// What a capture prints when it ends. Its memory does not grow with the trace's rows.
+    pub fn summary(&self) -> Result<Summary> {
+        Summary::of(&self.path, self.complete)
+    }
+}

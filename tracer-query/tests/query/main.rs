@@ -1,0 +1,8 @@
+//! The crate's tests through its public interface. They share one binary, as linking is slow.
+
+mod chrome;
+mod fixture;
+mod formats;
+mod sql;
+mod summary;
+mod views;
