@@ -127,6 +127,12 @@ fn export(trace: &Path, output: &Path) -> Result<()> {
         let mut out = BufWriter::with_capacity(1 << 20, file);
         let stats = trace.export_chrome(&mut out)?;
         out.flush()?;
+        if stats.left_out > 0 {
+            say(&format!(
+                "warning: {} rows have impossible times and were left out",
+                stats.left_out
+            ));
+        }
         Ok(stats)
     };
     if output == Path::new("-") {

@@ -16,7 +16,8 @@ use nix::unistd::Pid;
 use rig::{Job, eventually};
 use tracer_user::sidecar::{Sidecar, State};
 
-static AWKWARD: LazyLock<PathBuf> = LazyLock::new(|| rig::compile("awkward.c", "awkward", &["-g0"]));
+static AWKWARD: LazyLock<PathBuf> =
+    LazyLock::new(|| rig::compile("awkward.c", "awkward", &["-g0"]));
 
 fn start_with(command: &mut Command) -> Job {
     let mut job = Job::spawn(command);
@@ -34,10 +35,12 @@ fn signal(job: &Job, signal: Signal) {
 
 fn finish(job: &mut Job) {
     // A signal that comes just before a blocking call is lost on any program.
-    eventually(|| job.child.try_wait().unwrap().map(drop).or_else(|| {
-        let _ = kill(Pid::from_raw(job.pid as i32), Signal::SIGTERM);
-        None
-    }));
+    eventually(|| {
+        job.child.try_wait().unwrap().map(drop).or_else(|| {
+            let _ = kill(Pid::from_raw(job.pid as i32), Signal::SIGTERM);
+            None
+        })
+    });
     job.expect_success();
 }
 
@@ -174,10 +177,14 @@ fn the_job_survives_its_tracer_being_killed_at_any_moment() {
 fn a_contained_job_of_another_user_with_a_deleted_libc() {
     let folder = tempfile::tempdir().unwrap();
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    let libc = maps.split_whitespace().find(|word| word.contains("/libc.so") || word.contains("/libc-"));
+    let libc = maps
+        .split_whitespace()
+        .find(|word| word.contains("/libc.so") || word.contains("/libc-"));
     fs::copy(libc.unwrap(), folder.path().join("libc.so.6")).unwrap();
     let mut command = Command::new(&*AWKWARD);
-    command.args(["docker", "contained", "sleep"]).env("LD_LIBRARY_PATH", folder.path());
+    command
+        .args(["docker", "contained", "sleep"])
+        .env("LD_LIBRARY_PATH", folder.path());
     let mut job = start_with(&mut command);
     drop(folder);
     let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", job.pid)).unwrap();
@@ -197,7 +204,10 @@ fn dangerous_seccomp_filters_are_refused() {
     ] {
         let mut job = start(&[guard, "docker", "sleep"]);
         let refusal = refusal(job.pid);
-        assert!(refusal.contains(cause) && refusal.contains("--no-inject"), "{refusal}");
+        assert!(
+            refusal.contains(cause) && refusal.contains("--no-inject"),
+            "{refusal}"
+        );
         finish(&mut job);
     }
 }
