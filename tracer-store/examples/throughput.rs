@@ -10,6 +10,7 @@ mod job;
 
 use std::error::Error;
 use std::path::PathBuf;
+use std::process::ExitCode;
 use std::{env, fs};
 
 use job::{Delivery, Job, START_NS, Settings};
@@ -17,7 +18,17 @@ use tracer_store::{Process, Progress, Recorder, Source};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
+    match measure() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn measure() -> Result<()> {
     let mut args = env::args().skip(1);
     let millions = args.next().map_or(Ok(10), |text| text.parse::<u64>());
     let millions = millions.map_err(|_| "MILLION_EVENTS must be a whole number, such as 10")?;
@@ -32,7 +43,7 @@ fn main() -> Result<()> {
         host: "made-up".into(),
         command: "throughput".into(),
     };
-    let mut recorder = Recorder::create(&trace, process).map_err(|error| error.to_string())?;
+    let mut recorder = Recorder::create(&trace, process)?;
     for source in Source::ALL {
         recorder.source_live(source, START_NS);
     }

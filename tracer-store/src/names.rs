@@ -12,7 +12,7 @@ pub const OVERFLOW: &str = "(too many names)";
 
 /// Up to here every name is kept as it is.
 const ROOMY_BYTES: usize = 4 << 20;
-const MAX_BYTES: usize = 10 << 20;
+const MAX_BYTES: usize = 8 << 20;
 /// What the table spends on a name, besides its text.
 const ENTRY_BYTES: usize = 112;
 /// With this many names of one pattern, the job is numbering them.

@@ -10,12 +10,12 @@ use crate::rows::Sink;
 
 // At 32, 40, 96, 16 and 24 bytes each.
 const MAX_HITS: usize = 350_000;
-pub const MAX_RECORDS: usize = 120_000;
-const MAX_TASKS: usize = 120_000;
-const MAX_HISTORY: usize = 600_000;
+pub const MAX_RECORDS: usize = 100_000;
+const MAX_TASKS: usize = 100_000;
+const MAX_HISTORY: usize = 500_000;
 const MAX_MARKS: usize = 65_536;
 /// Room for the most hits, records and history, whichever threads have had them.
-const MAX_THREAD_BYTES: usize = 30 << 20;
+const MAX_THREAD_BYTES: usize = 26 << 20;
 
 /// One in this many of a queue's items is looked at to find its oldest quarter.
 const SAMPLE: usize = 64;

@@ -12,7 +12,7 @@ use crate::rows::{OpRow, Serial, Sink, Status};
 
 /// Rows take the least room in order of start, so an open span holds up later ones for this long.
 const HOLD_NS: i64 = SECOND;
-const MAX_WAITING: usize = 250_000;
+const MAX_WAITING: usize = 200_000;
 
 /// How a span came to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
