@@ -16,7 +16,8 @@ use nix::unistd::Pid;
 use rig::{Job, eventually};
 use tracer_user::sidecar::{Sidecar, State};
 
-static AWKWARD: LazyLock<PathBuf> = LazyLock::new(|| rig::compile("awkward.c", "awkward", &["-g0"]));
+static AWKWARD: LazyLock<PathBuf> =
+    LazyLock::new(|| rig::compile("awkward.c", "awkward", &["-g0"]));
 
 fn start_with(command: &mut Command) -> Job {
     let mut job = Job::spawn(command);
@@ -34,10 +35,12 @@ fn signal(job: &Job, signal: Signal) {
 
 fn finish(job: &mut Job) {
     // A signal that comes just before a blocking call is lost on any program.
-    eventually(|| job.child.try_wait().unwrap().map(drop).or_else(|| {
-        let _ = kill(Pid::from_raw(job.pid as i32), Signal::SIGTERM);
-        None
-    }));
+    eventually(|| {
+        job.child.try_wait().unwrap().map(drop).or_else(|| {
+            let _ = kill(Pid::from_raw(job.pid as i32), Signal::SIGTERM);
+            None
+        })
+    });
     job.expect_success();
 }
 
@@ -76,6 +79,27 @@ fn registers_flags_red_zone_errno_and_mask_are_kept() {
 fn allocating_jobs_are_not_corrupted_or_deadlocked() {
     survives(&["malloc"], 15);
     survives(&["malloc-threads"], 15);
+}
+
+#[test]
+fn a_replaced_allocator_is_kept_out_of() {
+    let library = rig::compile("allocator.c", "liblocking.so", &["-shared", "-fPIC"]);
+    let mut job = start_with(
+        Command::new(&*AWKWARD)
+            .arg("malloc")
+            .env("LD_PRELOAD", library),
+    );
+    visit(&job, 10);
+    finish(&mut job);
+
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/jobs/allocator.c");
+    let program = rig::compile("awkward.c", "awkward-allocator", &[source]);
+    let mut job = start_with(Command::new(&program).arg("sleep"));
+    visit(&job, 1);
+    finish(&mut job);
+    let mut job = start_with(Command::new(&program).arg("malloc"));
+    assert!(refusal(job.pid).contains("safe point"));
+    finish(&mut job);
 }
 
 #[test]
@@ -156,14 +180,17 @@ fn the_job_survives_its_tracer_being_killed_at_any_moment() {
         }
     }
     let mut random = fastrand::Rng::with_seed(7);
-    for behaviour in ["registers", "sleep"] {
-        let mut job = start(&[behaviour]);
+    let jobs = ["registers", "sleep"].map(|behaviour| {
+        let job = start(&[behaviour]);
         let before = job.holdings();
         for _ in 0..40 {
             let name = "the_job_survives_its_tracer_being_killed_at_any_moment";
             let _tracer = rig::tracer_process(name, job.pid);
             thread::sleep(Duration::from_micros(random.u64(..6000)));
         }
+        (job, before)
+    });
+    for (mut job, before) in jobs {
         visit(&job, 1);
         eventually(|| (job.holdings()[..2] == before[..2]).then_some(()));
         finish(&mut job);
@@ -174,10 +201,14 @@ fn the_job_survives_its_tracer_being_killed_at_any_moment() {
 fn a_contained_job_of_another_user_with_a_deleted_libc() {
     let folder = tempfile::tempdir().unwrap();
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    let libc = maps.split_whitespace().find(|word| word.contains("/libc.so") || word.contains("/libc-"));
+    let libc = maps
+        .split_whitespace()
+        .find(|word| word.contains("/libc.so") || word.contains("/libc-"));
     fs::copy(libc.unwrap(), folder.path().join("libc.so.6")).unwrap();
     let mut command = Command::new(&*AWKWARD);
-    command.args(["docker", "contained", "sleep"]).env("LD_LIBRARY_PATH", folder.path());
+    command
+        .args(["docker", "contained", "sleep"])
+        .env("LD_LIBRARY_PATH", folder.path());
     let mut job = start_with(&mut command);
     drop(folder);
     let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", job.pid)).unwrap();
@@ -197,9 +228,38 @@ fn dangerous_seccomp_filters_are_refused() {
     ] {
         let mut job = start(&[guard, "docker", "sleep"]);
         let refusal = refusal(job.pid);
-        assert!(refusal.contains(cause) && refusal.contains("--no-inject"), "{refusal}");
+        assert!(
+            refusal.contains(cause) && refusal.contains("--no-inject"),
+            "{refusal}"
+        );
         finish(&mut job);
     }
+}
+
+#[test]
+fn a_tracer_inside_the_container_trusts_only_the_filter_that_it_shares() {
+    let inside = || {
+        let (code, k) = (libc::BPF_RET as u16, libc::SECCOMP_RET_ALLOW);
+        let mut allow = libc::sock_filter {
+            code,
+            jt: 0,
+            jf: 0,
+            k,
+        };
+        let program = libc::sock_fprog {
+            len: 1,
+            filter: &mut allow,
+        };
+        // SAFETY: gives this thread, and what it starts, a filter that allows everything.
+        let result =
+            unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
+        assert_eq!(result, 0);
+        survives(&["sleep"], 1);
+        let mut job = start(&["kill-memfd", "sleep"]);
+        assert!(refusal(job.pid).contains("CAP_SYS_ADMIN"));
+        finish(&mut job);
+    };
+    thread::spawn(inside).join().unwrap();
 }
 
 #[test]

@@ -25,18 +25,31 @@ static PROGRAMS: LazyLock<Programs> = LazyLock::new(|| {
     let cache = env::var_os("SYSTRACE_CACHE").map_or_else(home_cache, PathBuf::from);
     let output = Command::new(cache.join("torch-2.11.0/bin/python"))
         .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/sim-gpu"))
-        .args(["-Bc", "import simgpu as s; print(s.libraries(), *s.include_flags(), sep='\\n')"])
+        .args([
+            "-Bc",
+            "import simgpu as s; print(s.libraries(), *s.include_flags(), sep='\\n')",
+        ])
         .output()
         .expect("PyTorch's environment is missing: use `cargo xtask test`");
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     let output = String::from_utf8(output.stdout).unwrap();
     let (folder, includes) = output.split_once('\n').unwrap();
-    let (search, rpath) = (format!("-L{folder}"), format!("-Wl,--no-as-needed,-rpath,{folder}"));
+    let (search, rpath) = (
+        format!("-L{folder}"),
+        format!("-Wl,--no-as-needed,-rpath,{folder}"),
+    );
     let mut flags: Vec<_> = includes.lines().collect();
     flags.extend([&search, &rpath, "-l:libcudart.so.13", "-l:libcuda.so.1"]);
     let without_cupti = rig::compile("gpu.c", "gpu-without-cupti", &flags);
     flags.push("-l:libcupti.so.13");
-    Programs { with_cupti: rig::compile("gpu.c", "gpu", &flags), without_cupti }
+    Programs {
+        with_cupti: rig::compile("gpu.c", "gpu", &flags),
+        without_cupti,
+    }
 });
 
 fn command(settings: &[(&str, &str)]) -> Command {
@@ -55,7 +68,12 @@ impl Job {
 
     #[track_caller]
     fn ask(&mut self, line: &str) -> u64 {
-        self.child.stdin.as_ref().unwrap().write_all(line.as_bytes()).unwrap();
+        self.child
+            .stdin
+            .as_ref()
+            .unwrap()
+            .write_all(line.as_bytes())
+            .unwrap();
         self.line().parse().expect("the job died")
     }
 
@@ -79,7 +97,11 @@ struct Capture {
 
 impl Capture {
     fn new(sidecar: Sidecar) -> Self {
-        Self { sidecar, names: Names::default(), events: Vec::new() }
+        Self {
+            sidecar,
+            names: Names::default(),
+            events: Vec::new(),
+        }
     }
 
     fn launch(mut command: Command) -> (Job, Self) {
@@ -104,7 +126,9 @@ impl Capture {
 
     #[track_caller]
     fn await_start(&mut self) -> State {
-        eventually(|| Some(self.poll()).filter(|it| !matches!(it, State::Waiting | State::Starting)))
+        eventually(|| {
+            Some(self.poll()).filter(|it| !matches!(it, State::Waiting | State::Starting))
+        })
     }
 
     /// The note with which the sidecar left.
@@ -166,10 +190,22 @@ fn a_launched_job_is_recorded_from_its_first_kernel_to_its_last() {
 
     let kernel = capture.kernels().next().unwrap();
     assert_eq!(capture.names.get(kernel.name), "_Z4axpyPf");
-    assert_eq!((kernel.grid, kernel.block, kernel.shared_memory), ([2, 3, 4], [32, 1, 1], 64));
-    assert_eq!(capture.kernels().filter(|it| it.execution.graph_id != 0).count(), 5);
+    assert_eq!(
+        (kernel.grid, kernel.block, kernel.shared_memory),
+        ([2, 3, 4], [32, 1, 1], 64)
+    );
+    assert_eq!(
+        capture
+            .kernels()
+            .filter(|it| it.execution.graph_id != 0)
+            .count(),
+        5
+    );
     assert!(capture.calls().all(|call| call.tid.0 == pid));
-    let calls: HashSet<_> = capture.calls().map(|it| (capture.names.get(it.name), it.class)).collect();
+    let calls: HashSet<_> = capture
+        .calls()
+        .map(|it| (capture.names.get(it.name), it.class))
+        .collect();
     let expected = [
         ("cudaLaunchKernel", CallClass::Launch),
         ("cudaGraphLaunch", CallClass::GraphLaunch),
@@ -237,12 +273,23 @@ fn records_arrive_while_the_capture_runs_and_cupti_is_finalized_after_it() {
     let mut job = Job::running(&[]);
     let mut capture = Capture::attach(job.pid);
     job.tell("launch 50");
-    eventually(|| (capture.poll(), capture.kernels().count() == 50).1.then_some(()));
+    eventually(|| {
+        (capture.poll(), capture.kernels().count() == 50)
+            .1
+            .then_some(())
+    });
     assert_eq!(capture.stop(), None);
     capture.expect_kernels(50);
     assert_eq!(job.ask("finalizes"), 0, "an idle job has made no call yet");
     job.tell("launch 1");
-    assert_eq!([job.ask("finalizes"), job.ask("cupti_active"), job.ask("subscribed")], [1, 0, 0]);
+    assert_eq!(
+        [
+            job.ask("finalizes"),
+            job.ask("cupti_active"),
+            job.ask("subscribed")
+        ],
+        [1, 0, 0]
+    );
     job.finish();
 }
 
@@ -264,7 +311,11 @@ fn cupti_waits_for_cuda_and_starts_on_our_own_thread() {
 fn stopping_waits_for_launched_work_and_counts_what_takes_too_long() {
     for (kernel_ns, kernels, losses) in [
         ("50000000", 4, vec![]),
-        ("100000000000", 0, vec![("unfinished when the capture ended", 4)]),
+        (
+            "100000000000",
+            0,
+            vec![("unfinished when the capture ended", 4)],
+        ),
     ] {
         let mut job = Job::running(&[("SIMGPU_KERNEL_NS", kernel_ns)]);
         let mut capture = Capture::attach(job.pid);
@@ -305,7 +356,11 @@ fn old_cupti_is_switched_off_but_not_finalized() {
         job.tell("launch 100");
         assert!(capture.stop().unwrap().contains("stays attached"));
         capture.expect_kernels(100);
-        assert_eq!(capture.calls().count(), 100, "cudaGetDevice is not forwarded");
+        assert_eq!(
+            capture.calls().count(),
+            100,
+            "cudaGetDevice is not forwarded"
+        );
     }
     let buffers = job.ask("buffers_requested");
     job.tell("launch 100");
@@ -333,7 +388,11 @@ fn a_rival_that_takes_over_is_reported_and_left_running() {
             job.tell("launch 5");
         }
         let mut capture = Capture::attach(job.pid);
-        let has_device = |it: &Capture| it.events.iter().any(|it| matches!(it, DeviceEvent::Device(_)));
+        let has_device = |it: &Capture| {
+            it.events
+                .iter()
+                .any(|it| matches!(it, DeviceEvent::Device(_)))
+        };
         eventually(|| (capture.poll(), has_device(&capture)).1.then_some(()));
         if when == "during" {
             job.tell("launch 5");
@@ -342,12 +401,19 @@ fn a_rival_that_takes_over_is_reported_and_left_running() {
             job.tell("rival-starts");
         }
         let note = capture.stop();
-        assert_eq!(note.is_some_and(|note| note.contains("another profiler")), when != "after");
+        assert_eq!(
+            note.is_some_and(|note| note.contains("another profiler")),
+            when != "after"
+        );
         if when == "after" {
             job.tell("rival-starts");
         }
         job.tell("launch 5");
-        assert_eq!([job.ask("finalizes"), job.ask("subscribed")], [0, 0], "{when}");
+        assert_eq!(
+            [job.ask("finalizes"), job.ask("subscribed")],
+            [0, 0],
+            "{when}"
+        );
         assert_eq!(job.ask("rival-flushes") > 0, when != "before", "{when}");
         job.finish();
     }
@@ -373,7 +439,10 @@ fn what_is_recorded_and_what_is_counted_add_up() {
     job.finish();
     assert_eq!(capture.await_end(), None);
     let losses = capture.sidecar.take_losses();
-    assert_eq!(losses.iter().map(|loss| loss.0).collect::<Vec<_>>(), ["ring full", "dropped by CUPTI"]);
+    assert_eq!(
+        losses.iter().map(|loss| loss.0).collect::<Vec<_>>(),
+        ["ring full", "dropped by CUPTI"]
+    );
     let recorded = (capture.kernels().count() + capture.calls().count()) as u64;
     assert_eq!(recorded + losses[0].1 + losses[1].1, 2 * 400_000);
     assert_eq!(capture.sidecar.take_losses(), []);
@@ -398,7 +467,10 @@ fn the_sidecar_leaves_when_its_tracer_is_killed() {
     }
     let mut job = Job::running(&[]);
     job.tell("keep-launching");
-    drop(rig::tracer_process("the_sidecar_leaves_when_its_tracer_is_killed", job.pid));
+    drop(rig::tracer_process(
+        "the_sidecar_leaves_when_its_tracer_is_killed",
+        job.pid,
+    ));
     eventually(|| (job.ask("finalizes") == 1).then_some(()));
     job.await_no_sidecar_thread();
     assert_eq!(Capture::attach(job.pid).stop(), None);

@@ -261,22 +261,23 @@ impl Api {
 
     /// Nothing says that CUPTI checks the ids that it is asked to enable, so we do.
     fn knows_call(&self, is_driver: bool, id: u32) -> bool {
-        let domain = match is_driver {
-            true => Domain::CUPTI_CB_DOMAIN_DRIVER_API,
-            false => Domain::CUPTI_CB_DOMAIN_RUNTIME_API,
+        // With the highest of our ids that CUDA 11.8 already had.
+        let (domain, always_known) = match is_driver {
+            true => (Domain::CUPTI_CB_DOMAIN_DRIVER_API, 653),
+            false => (Domain::CUPTI_CB_DOMAIN_RUNTIME_API, 431),
         };
         let mut name = ptr::null();
         // SAFETY: CUPTI writes only the pointer.
-        unsafe { (self.callback_name)(domain as u32, id, &mut name) == 0 }
+        id <= always_known || unsafe { (self.callback_name)(domain as u32, id, &mut name) == 0 }
     }
 
-    /// Makes CUPTI write a record for each device.
+    /// Makes CUPTI write a record for each device, now and when the driver initialises.
     pub fn dump_devices(&self) -> bool {
         let kind = Kind::CUPTI_ACTIVITY_KIND_DEVICE;
-        // SAFETY: takes no pointer.
-        let result = unsafe { (self.enable_and_dump)(kind as u32) };
+        // In case it dumps only for a kind that is off.
         self.disable(kind);
-        result == 0
+        // SAFETY: takes no pointer.
+        unsafe { (self.enable_and_dump)(kind as u32) == 0 }
     }
 
     pub fn flush(&self, flush: Flush) {

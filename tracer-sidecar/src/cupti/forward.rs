@@ -117,6 +117,8 @@ pub struct Forwarder {
     clock: Clock,
     /// From a record's kind and callback id to its place in `CALLS`.
     calls: FxHashMap<(u32, u32), u64>,
+    /// The devices that have been sent.
+    devices: Vec<u32>,
     stop_ns: i64,
     /// The newest correlation id of a call made before the collector said stop.
     last_call: Option<u32>,
@@ -140,6 +142,7 @@ impl Forwarder {
                 latest: start,
             },
             calls: calls.collect(),
+            devices: Vec::new(),
             stop_ns: 0,
             last_call: None,
             unfinished: None,
@@ -246,7 +249,11 @@ impl Forwarder {
                     (*device).computeCapabilityMinor,
                 ],
             };
-            self.writer.send_with_text(&record, text((*device).name));
+            if !self.devices.contains(&record.id)
+                && self.writer.send_with_text(&record, text((*device).name))
+            {
+                self.devices.push(record.id);
+            }
         }
     }
 

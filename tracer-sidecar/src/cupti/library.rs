@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cudarc::driver::sys::CUresult;
 
@@ -65,11 +66,19 @@ fn ask(query: Query) -> Result<c_int, u32> {
 /// Whether the job has called `cuInit`. Asking does not initialise anything.
 pub fn cuda_is_initialised() -> bool {
     static COUNT: OnceLock<Query> = OnceLock::new();
+    static IS_INITIALISED: AtomicBool = AtomicBool::new(false);
+    // Once is enough, and a later call of ours would set off the finalize that an idle job owes.
+    if IS_INITIALISED.load(Relaxed) {
+        return true;
+    }
     let known = COUNT.get().copied();
     let Some(count) = known.or_else(|| driver_query(c"cuDeviceGetCount")) else {
         return false;
     };
-    ask(*COUNT.get_or_init(|| count)) != Err(CUresult::CUDA_ERROR_NOT_INITIALIZED as u32)
+    let answer = ask(*COUNT.get_or_init(|| count));
+    let is_initialised = answer != Err(CUresult::CUDA_ERROR_NOT_INITIALIZED as u32);
+    IS_INITIALISED.store(is_initialised, Relaxed);
+    is_initialised
 }
 
 /// The CUPTI that the job has loaded or, failing that, the one of its toolkit.

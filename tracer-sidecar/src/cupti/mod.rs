@@ -26,7 +26,8 @@ const SLOWEST_FLUSH_PERIOD: Duration = Duration::from_secs(2);
 /// How long launched work gets to finish when the capture ends.
 const SETTLE_LIMIT: Duration = Duration::from_secs(3);
 
-const TRANSFER_KINDS: [Kind; 3] = [
+const OTHER_KINDS: [Kind; 4] = [
+    Kind::CUPTI_ACTIVITY_KIND_DEVICE,
     Kind::CUPTI_ACTIVITY_KIND_MEMCPY,
     Kind::CUPTI_ACTIVITY_KIND_MEMCPY2,
     Kind::CUPTI_ACTIVITY_KIND_MEMSET,
@@ -89,7 +90,7 @@ impl Collection {
             .register(buffers::on_request, buffers::on_complete)?;
         // Calls first, so that every kernel that is recorded has its call.
         self.api.record_calls(true)?;
-        TRANSFER_KINDS
+        OTHER_KINDS
             .into_iter()
             .try_for_each(|kind| self.api.enable(kind))?;
         self.api.enable(KERNEL_KIND)
@@ -174,7 +175,7 @@ impl Collection {
         if self.api.can_disable_kernels() || !self.api.can_finalize() {
             self.api.disable(KERNEL_KIND);
         }
-        TRANSFER_KINDS
+        OTHER_KINDS
             .into_iter()
             .for_each(|kind| self.api.disable(kind));
         let _ = self.api.record_calls(false);

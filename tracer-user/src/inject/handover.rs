@@ -14,6 +14,7 @@ use anyhow::{Context, Result, bail};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 
 use super::REMEDY;
+use super::memory::Memory;
 use super::trampoline::{
     GUEST_PATIENCE, Glibc, LIBRARY_TAG, MESSAGE_BYTES, Nonce, Orders, SHARED_TAG,
 };
@@ -33,10 +34,11 @@ pub struct Guest {
     /// The job's number for `library`.
     library_fd: String,
     glibc: Glibc,
+    memory: Memory,
 }
 
 impl Guest {
-    pub(super) fn meet(pid: u32, nonce: Nonce, glibc: Glibc) -> Result<Self> {
+    pub(super) fn meet(pid: u32, memory: Memory, nonce: Nonce, glibc: Glibc) -> Result<Self> {
         let start = Instant::now();
         while start.elapsed() < GUEST_PATIENCE / 2 {
             let find = |tag| {
@@ -51,12 +53,14 @@ impl Guest {
                     library,
                     library_fd,
                     glibc,
+                    memory,
                 });
             }
+            check_alive(&memory, glibc)?;
             thread::sleep(Duration::from_millis(1) + start.elapsed() / 8);
         }
         bail!(
-            "process {pid} did not start a thread for the sidecar; it may be exiting, or at its \
+            "process {pid} did not start a thread for the sidecar; it may be at its \
              limit of threads or open files"
         )
     }
@@ -82,8 +86,9 @@ impl Guest {
         send().context("cannot pass the sidecar to the job")
     }
 
-    /// An error if the job's loader has refused the library.
+    /// An error if the job is gone, or its loader has refused the library.
     pub fn failure(&self) -> Result<()> {
+        check_alive(&self.memory, self.glibc)?;
         let mut bytes = [0; MESSAGE_BYTES];
         self.shared.read_exact_at(&mut bytes, 0)?;
         let message = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
@@ -96,6 +101,12 @@ impl Guest {
         }
         Ok(())
     }
+}
+
+fn check_alive(memory: &Memory, glibc: Glibc) -> Result<()> {
+    let byte = memory.read::<u8>(glibc.dlopen);
+    byte.map(drop)
+        .context("the job exited or replaced itself before the sidecar was loaded")
 }
 
 /// The empty memfd of that name, and its number in the process.

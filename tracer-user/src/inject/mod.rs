@@ -55,8 +55,8 @@ pub fn enter(pid: u32) -> Result<Guest> {
             if !candidates.is_empty() {
                 let tid = candidates[attempts % candidates.len()];
                 attempts += 1;
-                match on_new_thread(|| divert(tid, &modules, &trampoline, nonce))? {
-                    Ok(()) => return Guest::meet(pid, nonce, trampoline.glibc),
+                match on_new_thread(|| divert(pid, tid, &modules, &trampoline, nonce))? {
+                    Ok(()) => return Guest::meet(pid, memory, nonce, trampoline.glibc),
                     Err(reason) => obstacle = reason,
                 }
             }
@@ -79,6 +79,7 @@ fn on_new_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> 
 /// Sends the thread through the trampoline if it is at a safe point. The inner error is worth
 /// another try, and the outer one is not.
 fn divert(
+    pid: u32,
     tid: u32,
     modules: &Modules,
     trampoline: &Trampoline,
@@ -88,7 +89,9 @@ fn divert(
         Ok(tracee) => tracee,
         Err(reason) => return Ok(Err(reason)),
     };
-    let Ok(status) = threads::Status::read(tid) else {
+    // The thread may have ended, and its id gone to another process.
+    let status = threads::Status::read(tid).ok();
+    let Some(status) = status.filter(|status| status.field("Tgid") == pid.to_string()) else {
         return Ok(Err(Unsafe::NoThread));
     };
     if status.has_shadow_stack() {

@@ -102,7 +102,6 @@ systrace_trampoline:
     call .Lclose
     mov edi, ebp
     call .Lclose
-.Lreturn:
     add rsp, {orders_bytes}
     pop r12
     pop rbp
@@ -137,8 +136,13 @@ systrace_trampoline:
     mov edi, ebp
     call .Lclose
     mov edi, ebx
-    call r12
-    jmp .Lreturn
+    // A jump, so that no thread comes back here after another build has replaced this code.
+    mov rax, r12
+    add rsp, {orders_bytes}
+    pop r12
+    pop rbp
+    pop rbx
+    jmp rax
 
 // Writes dlerror's message over the orders.
 .Lexplain:

@@ -26,6 +26,9 @@
 
 #define CHECK(condition) \
   ((condition) ? (void)0 : (fprintf(stderr, "failed: %s (errno %d)\n", #condition, errno), _exit(1)))
+#ifndef SYS_clone3
+#define SYS_clone3 435
+#endif
 #define IS(name) (strcmp(word, name) == 0)
 
 static volatile sig_atomic_t done, signals;
@@ -47,8 +50,9 @@ static void *allocate(void *seed_pointer) {
     unsigned char **block = &blocks[seed >> 26];
     CHECK(!*block || **block == seed >> 26);
     free(*block);
-    *block = malloc(2000 + (seed >> 8) % 200000);
+    *block = malloc(2000 + (seed >> 8) % 20000);
     **block = seed >> 26;
+    compute(30);
   }
   return NULL;
 }
@@ -189,6 +193,7 @@ int main(int count, char **words) {
   sigaction(SIGTERM, &(struct sigaction){.sa_handler = on_term}, NULL);
   sigaction(SIGRTMIN, &(struct sigaction){.sa_handler = on_counted}, NULL);
   mallopt(M_ARENA_MAX, 1);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
   for (int i = 1; i < count - 1; i++) guard(words[i]);
   const char *word = words[count - 1];
   if (IS("malloc")) together(allocate, 0);

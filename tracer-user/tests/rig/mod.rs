@@ -9,11 +9,20 @@ use std::{fs, thread};
 
 /// Compiles `tests/jobs/SOURCE` to a program called `name`.
 pub fn compile(source: &str, name: &str, flags: &[impl AsRef<OsStr>]) -> PathBuf {
-    assert!(nix::unistd::geteuid().is_root(), "these tests need root: use `cargo xtask test`");
+    assert!(
+        nix::unistd::geteuid().is_root(),
+        "these tests need root: use `cargo xtask test`"
+    );
     let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/jobs").join(source);
+    let source = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/jobs")
+        .join(source);
     let mut gcc = Command::new("gcc");
-    gcc.args(["-O2", "-Wall", "-pthread", "-o"]).arg(&program).arg(source).args(flags).arg("-ldl");
+    gcc.args(["-O2", "-Wall", "-pthread", "-o"])
+        .arg(&program)
+        .arg(source)
+        .args(flags)
+        .arg("-ldl");
     assert!(gcc.status().expect("gcc is needed").success());
     program
 }
@@ -26,7 +35,10 @@ pub fn eventually<T>(mut check: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = check() {
             return value;
         }
-        assert!(start.elapsed() < Duration::from_secs(60), "it never happened");
+        assert!(
+            start.elapsed() < Duration::from_secs(60),
+            "it never happened"
+        );
         thread::sleep(Duration::from_millis(2));
     }
 }
@@ -41,9 +53,17 @@ pub struct Job {
 
 impl Job {
     pub fn spawn(command: &mut Command) -> Self {
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         let output = BufReader::new(child.stdout.take().unwrap());
-        Self { pid: child.id(), child, output }
+        Self {
+            pid: child.id(),
+            child,
+            output,
+        }
     }
 
     pub fn line(&mut self) -> String {
@@ -60,7 +80,11 @@ impl Job {
 
     /// How many threads, descriptors and mappings it has.
     pub fn holdings(&self) -> [usize; 3] {
-        let count = |name| fs::read_dir(format!("/proc/{}/{name}", self.pid)).unwrap().count();
+        let count = |name| {
+            fs::read_dir(format!("/proc/{}/{name}", self.pid))
+                .unwrap()
+                .count()
+        };
         let maps = fs::read_to_string(format!("/proc/{}/maps", self.pid)).unwrap();
         [count("task"), count("fd"), maps.lines().count()]
     }
@@ -68,7 +92,9 @@ impl Job {
     #[track_caller]
     pub fn await_no_sidecar_thread(&self) {
         eventually(|| {
-            let mut tasks = fs::read_dir(format!("/proc/{}/task", self.pid)).unwrap().flatten();
+            let mut tasks = fs::read_dir(format!("/proc/{}/task", self.pid))
+                .unwrap()
+                .flatten();
             let is_ours = |task: fs::DirEntry| {
                 fs::read(task.path().join("comm")).is_ok_and(|name| name == b"systrace\n")
             };
@@ -87,10 +113,15 @@ impl Drop for Job {
 /// Runs one test of this binary as a process of its own, with the pid of a job to trace.
 pub fn tracer_process(test: &str, pid: u32) -> Job {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", test, "--nocapture"]).env(TRACED_PID, pid.to_string());
+    command
+        .args(["--exact", test, "--nocapture"])
+        .env(TRACED_PID, pid.to_string());
     let mut tracer = Job::spawn(&mut command);
     while !tracer.line().ends_with("tracing") {
-        assert!(tracer.child.try_wait().unwrap().is_none(), "the tracer ended early");
+        assert!(
+            tracer.child.try_wait().unwrap().is_none(),
+            "the tracer ended early"
+        );
     }
     tracer
 }
