@@ -131,6 +131,14 @@ impl Capture {
         })
     }
 
+    fn await_device(&mut self) {
+        eventually(|| {
+            self.poll();
+            let is_device = |event: &DeviceEvent| matches!(event, DeviceEvent::Device(_));
+            self.events.iter().any(is_device).then_some(())
+        });
+    }
+
     /// The note with which the sidecar left.
     #[track_caller]
     fn await_end(&mut self) -> Option<String> {
@@ -274,9 +282,8 @@ fn records_arrive_while_the_capture_runs_and_cupti_is_finalized_after_it() {
     let mut capture = Capture::attach(job.pid);
     job.tell("launch 50");
     eventually(|| {
-        (capture.poll(), capture.kernels().count() == 50)
-            .1
-            .then_some(())
+        capture.poll();
+        (capture.kernels().count() == 50).then_some(())
     });
     assert_eq!(capture.stop(), None);
     capture.expect_kernels(50);
@@ -388,12 +395,7 @@ fn a_rival_that_takes_over_is_reported_and_left_running() {
             job.tell("launch 5");
         }
         let mut capture = Capture::attach(job.pid);
-        let has_device = |it: &Capture| {
-            it.events
-                .iter()
-                .any(|it| matches!(it, DeviceEvent::Device(_)))
-        };
-        eventually(|| (capture.poll(), has_device(&capture)).1.then_some(()));
+        capture.await_device();
         if when == "during" {
             job.tell("launch 5");
         }
@@ -434,6 +436,7 @@ fn a_clock_left_behind_by_a_rival_is_converted() {
 fn what_is_recorded_and_what_is_counted_add_up() {
     let mut job = Job::running(&[("SIMGPU_DROP_EVERY", "100"), ("SIMGPU_KERNEL_NS", "1")]);
     let mut capture = Capture::attach(job.pid);
+    capture.await_device();
     // Nothing drains the ring meanwhile.
     job.tell("launch 400000");
     job.finish();
