@@ -82,6 +82,27 @@ fn allocating_jobs_are_not_corrupted_or_deadlocked() {
 }
 
 #[test]
+fn a_replaced_allocator_is_kept_out_of() {
+    let library = rig::compile("allocator.c", "liblocking.so", &["-shared", "-fPIC"]);
+    let mut job = start_with(
+        Command::new(&*AWKWARD)
+            .arg("malloc")
+            .env("LD_PRELOAD", library),
+    );
+    visit(&job, 10);
+    finish(&mut job);
+
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/jobs/allocator.c");
+    let program = rig::compile("awkward.c", "awkward-allocator", &[source]);
+    let mut job = start_with(Command::new(&program).arg("sleep"));
+    visit(&job, 1);
+    finish(&mut job);
+    let mut job = start_with(Command::new(&program).arg("malloc"));
+    assert!(refusal(job.pid).contains("safe point"));
+    finish(&mut job);
+}
+
+#[test]
 fn jobs_that_load_libraries_are_not_deadlocked() {
     survives(&["dlopen-threads"], 15);
 }
@@ -159,14 +180,17 @@ fn the_job_survives_its_tracer_being_killed_at_any_moment() {
         }
     }
     let mut random = fastrand::Rng::with_seed(7);
-    for behaviour in ["registers", "sleep"] {
-        let mut job = start(&[behaviour]);
+    let jobs = ["registers", "sleep"].map(|behaviour| {
+        let job = start(&[behaviour]);
         let before = job.holdings();
         for _ in 0..40 {
             let name = "the_job_survives_its_tracer_being_killed_at_any_moment";
             let _tracer = rig::tracer_process(name, job.pid);
             thread::sleep(Duration::from_micros(random.u64(..6000)));
         }
+        (job, before)
+    });
+    for (mut job, before) in jobs {
         visit(&job, 1);
         eventually(|| (job.holdings()[..2] == before[..2]).then_some(()));
         finish(&mut job);
@@ -210,6 +234,32 @@ fn dangerous_seccomp_filters_are_refused() {
         );
         finish(&mut job);
     }
+}
+
+#[test]
+fn a_tracer_inside_the_container_trusts_only_the_filter_that_it_shares() {
+    let inside = || {
+        let (code, k) = (libc::BPF_RET as u16, libc::SECCOMP_RET_ALLOW);
+        let mut allow = libc::sock_filter {
+            code,
+            jt: 0,
+            jf: 0,
+            k,
+        };
+        let program = libc::sock_fprog {
+            len: 1,
+            filter: &mut allow,
+        };
+        // SAFETY: gives this thread, and what it starts, a filter that allows everything.
+        let result =
+            unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
+        assert_eq!(result, 0);
+        survives(&["sleep"], 1);
+        let mut job = start(&["kill-memfd", "sleep"]);
+        assert!(refusal(job.pid).contains("CAP_SYS_ADMIN"));
+        finish(&mut job);
+    };
+    thread::spawn(inside).join().unwrap();
 }
 
 #[test]
