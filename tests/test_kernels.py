@@ -64,7 +64,7 @@ def test_a_kernel_its_call_and_its_op_are_consistent(capture):
         JOIN runtime_calls c ON c.id = k.call_id JOIN ops o ON o.id = k.op_id
         WHERE {during(log, "c.start_ns")} AND (
             k.correlation_id = c.correlation_id AND k.op_id = c.op_id AND c.class = 'launch'
-            AND k.step IS NOT DISTINCT FROM c.step AND c.tid = o.tid
+            AND (k.step IS NOT DISTINCT FROM c.step) AND c.tid = o.tid
             AND c.start_ns >= o.start_ns AND c.start_ns + c.dur_ns <= o.start_ns + o.dur_ns
         ) IS NOT TRUE""")
 

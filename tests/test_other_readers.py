@@ -25,11 +25,16 @@ def test_duckdb_and_pyarrow_read_the_same_rows(trace, table):
     ours = unordered(trace.sql(f"SELECT * FROM {table}"))
     assert ours
 
-    result = duckdb.read_parquet(f"{trace.path}/{table}/*/*.parquet")
+    result = duckdb.sql(f"SELECT * FROM '{trace.path}/{table}/*/*.parquet'")
     rows = [dict(zip(result.columns, row, strict=True)) for row in result.fetchall()]
     assert unordered(rows) == ours
 
     assert unordered(pyarrow.parquet.read_table(trace.path / table).to_pylist()) == ours
+
+
+def test_a_table_without_rows_can_be_read(trace):
+    assert duckdb.sql(f"SELECT reason FROM '{trace.path}/losses/*/*.parquet'").fetchall() == []
+    assert pyarrow.parquet.read_table(trace.path / "losses").num_rows == 0
 
 
 def test_duckdb_answers_a_join_the_same_way(trace):

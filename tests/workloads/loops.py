@@ -68,7 +68,8 @@ def scaler_overflows():
     """Overflows come alone and in pairs. The scaler then skips the optimizer."""
     model = Model()
     optimizer = model.optimizer()
-    scaler = torch.amp.GradScaler("cpu")
+    # The scale grows as often as it shrinks, or it would reach zero.
+    scaler = torch.amp.GradScaler("cpu", growth_interval=1)
     for overflows in itertools.cycle([False, False, True, False, True, True]):
         optimizer.zero_grad()
         scaler.scale(model.loss() * (float("inf") if overflows else 1.0)).backward()

@@ -39,6 +39,7 @@ pub fn injected(fd: c_int) {
     };
     // Starting CUPTI could initialise CUDA, and a job that forks later would then break.
     while session.goes_on() && !cupti::cuda_is_initialised() {
+        session.channel.header().publish(Phase::Loaded, "");
         thread::sleep(TICK);
     }
     if session.start(Arrival::Late) {
@@ -111,7 +112,8 @@ impl Session {
                     header.publish(Phase::Busy, "");
                     return None;
                 }
-                Some(false) if channel.is_wanted() => header.publish(Phase::Loaded, ""),
+                // The previous capture is still leaving.
+                Some(false) if channel.is_wanted() => {}
                 Some(false) => {
                     header.publish(Phase::Left, "");
                     return None;
@@ -121,7 +123,6 @@ impl Session {
             thread::sleep(TICK);
         }
         process::delay_exit(START_PATIENCE);
-        header.publish(Phase::Loaded, "");
         let outcome = (Phase::Unavailable, INTERNAL_ERROR.into());
         Some(Self {
             channel,

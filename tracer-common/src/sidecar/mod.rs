@@ -92,7 +92,7 @@ impl Header {
 pub enum Phase {
     /// It has not taken the channel.
     Absent,
-    /// It waits for the job to initialise CUDA, or for the previous capture to finish leaving.
+    /// It waits for the job to initialise CUDA.
     Loaded,
     Starting,
     Live,

@@ -177,6 +177,14 @@ impl Writer {
             let cause = kind.into();
             return Err(Error::Write { path, cause });
         }
+        let (trace, shared) = (&self.trace, &self.shared);
+        self.losses.seal(trace, shared)?;
+        self.devices.seal(trace, shared)?;
+        self.ops.seal(trace, shared)?;
+        self.calls.seal(trace, shared)?;
+        self.kernels.seal(trace, shared)?;
+        self.copies.seal(trace, shared)?;
+        self.steps.seal(trace, shared)?;
         Manifest::new(true).write(&self.trace)?;
         Ok(self.progress())
     }
