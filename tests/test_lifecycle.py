@@ -4,6 +4,8 @@ import json
 import os
 import re
 import signal
+import subprocess
+import sys
 
 import pytest
 from harness import job, systrace
@@ -109,3 +111,35 @@ def test_dataloader_workers_that_fork_during_a_capture_run_normally(gpu_job, tra
     assert trace.op_counts(log)["aten::cumsum"] == 0, "a worker's ops were taken for the job's"
     assert trace.count("kernels") == trace.op_counts(log)["aten::neg"] == 6
     assert trace.losses() == []
+
+
+def test_sigterm_is_passed_on_to_a_launched_job(trace):
+    code = (
+        "import signal, sys, time; signal.signal(signal.SIGTERM, lambda *_: sys.exit(7));"
+        "print('ready', flush=True); time.sleep(60)"
+    )
+    command = [systrace.binary(), "-o", trace.path, "--", sys.executable, "-c", code]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        process.terminate()
+        assert process.wait() == 7
+
+
+def test_a_launcher_that_imports_torch_is_told_from_its_worker(trace):
+    worker = "import os, time, torch; print(os.getpid(), flush=True); time.sleep(3)"
+    code = f"import subprocess, sys, torch; subprocess.run([sys.executable, '-c', {worker!r}])"
+    result = systrace.run("-o", trace.path, "--", sys.executable, "-c", code)
+    assert f"--pid {result.stdout.split()[0]}" in result.stderr
+
+
+def test_hits_dropped_while_the_collector_stalls_leave_a_counted_gap(cpu_job, trace):
+    cpu_job.load("loops.many_ops")
+    with systrace.attach(cpu_job.pid, trace) as capture:
+        os.kill(capture.pid, signal.SIGSTOP)
+        cpu_job.run(1)
+        os.kill(capture.pid, signal.SIGCONT)
+        wait_until(lambda: trace.count("ops") > 100_000, "the ring is drained")
+        cpu_job.load("loops.no_steps")
+        cpu_job.run(1)
+    assert trace.value("SELECT sum(count) FROM losses WHERE reason = 'ring full'") > 0
+    assert trace.count("sources WHERE source = 'ops'") == 2

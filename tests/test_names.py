@@ -57,4 +57,6 @@ def test_export(capture, tmp_path):
     events = json.loads(export.read_text(encoding="utf-8"))["traceEvents"]
     assert {event.get("name") for event in events} >= set(EXPECTED)
     slices = perfetto.query(export, "SELECT name FROM slice")
-    assert {row["name"] for row in slices} >= set(EXPECTED)
+    # Perfetto undoes JSON's escapes only in a string that holds a quote.
+    shown = {row["name"] for row in slices}
+    assert {name if '"' in name else json.loads(f'"{name}"') for name in shown} >= set(EXPECTED)

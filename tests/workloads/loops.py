@@ -109,3 +109,12 @@ def no_steps():
     while True:
         torch.mm(matrix, matrix)
         yield {}
+
+
+def many_ops():
+    """One iteration has more hits than the ring holds."""
+    x = torch.zeros(1)
+    while True:
+        for _ in range(250_000):
+            x.neg_()
+        yield {}

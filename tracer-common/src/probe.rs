@@ -141,6 +141,8 @@ pub struct Hit {
     pub time_ns: u64,
     /// The stack pointer or, for a range, the address of its object.
     pub address: u64,
+    /// How many hits had found the ring full by then. A change marks a gap in the stream.
+    pub dropped: u64,
     pub tid: u32,
     pub tag: Tag,
 }

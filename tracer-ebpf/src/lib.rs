@@ -60,6 +60,7 @@ fn record(context: &ProbeContext) -> Option<()> {
         // SAFETY: the helper has no arguments.
         time_ns: unsafe { helpers::bpf_ktime_get_ns() },
         address: registers.rsp,
+        dropped: *DROPPED.get(0)?,
         tag: cookie.tag(),
     };
     let action = cookie.tag().action()?;

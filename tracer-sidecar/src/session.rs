@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tracer_common::sidecar::{CHANNEL_VARIABLE, Phase};
+use tracer_common::sidecar::{CHANNEL_VARIABLE, Loss, Phase};
 
 use crate::channel::Channel;
 use crate::cupti::{self, Arrival, Collection};
@@ -158,6 +158,8 @@ impl Session {
             header
                 .live_since_ns
                 .store(process::now_ns(), Ordering::Relaxed);
+        } else {
+            header.count_loss(Loss::Exec, 1);
         }
         header.publish(Phase::Live, "");
         self.outcome = (

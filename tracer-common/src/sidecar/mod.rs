@@ -124,16 +124,18 @@ pub enum Loss {
     BufferDiscarded,
     UnknownClock,
     Unfinished,
+    Exec,
 }
 
 impl Loss {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::RingFull,
         Self::DroppedByCupti,
         Self::InvalidRecord,
         Self::BufferDiscarded,
         Self::UnknownClock,
         Self::Unfinished,
+        Self::Exec,
     ];
 
     /// The text in the `losses` table.
@@ -145,6 +147,7 @@ impl Loss {
             Self::BufferDiscarded => "buffer discarded for lack of memory",
             Self::UnknownClock => "timed by an unknown clock",
             Self::Unfinished => "unfinished when the capture ended",
+            Self::Exec => "exec while CUPTI held records",
         }
     }
 }

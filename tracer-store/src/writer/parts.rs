@@ -64,7 +64,10 @@ impl<R: Row> Parts<R> {
     /// Gives a table without rows one empty part, since other readers fail on a missing folder.
     pub fn seal(&self, trace: &Path, shared: &Shared) -> Result<(), Error> {
         if self.next_part == 0 {
-            write_part(&part_path(trace, R::TABLE, shared, 0), Encoder::new(R::TABLE))?;
+            write_part(
+                &part_path(trace, R::TABLE, shared, 0),
+                Encoder::new(R::TABLE),
+            )?;
         }
         Ok(())
     }

@@ -10,6 +10,7 @@ use super::ledger::Ledger;
 use crate::sidecar::{Sidecar, State};
 
 const LOSS_SOURCE: &str = "cupti";
+const CLOCK_STEP_NS: u64 = 100_000;
 
 enum Stage {
     /// The job has not loaded the CUDA driver, so there is nothing to inject for.
@@ -23,6 +24,8 @@ pub struct Device {
     stage: Stage,
     events: Vec<DeviceEvent>,
     stopping: bool,
+    /// How far the wall clock had been stepped at the last look.
+    step_ns: i64,
     /// When CUPTI began to record.
     pub live_since_ns: Option<i64>,
 }
@@ -45,6 +48,7 @@ impl Device {
             stage,
             events: Vec::new(),
             stopping: false,
+            step_ns: 0,
             live_since_ns: None,
         }
     }
@@ -93,6 +97,11 @@ impl Device {
         }
         if !self.events.is_empty() {
             let step_ns = ledger.clock.wall_step_ns();
+            if step_ns.abs_diff(self.step_ns) > CLOCK_STEP_NS {
+                // Records that CUPTI held at that moment are shifted though they should not be.
+                ledger.recorder.lost(LOSS_SOURCE, "wall clock stepped", 1);
+                self.step_ns = step_ns;
+            }
             for event in self.events.drain(..) {
                 ledger.recorder.device(undo_step(event, step_ns));
             }

@@ -1,35 +1,71 @@
-//! Ctrl-C and its kin. The first ends the capture in good order; a second ends systrace at once,
-//! which the job survives.
+//! Ctrl-C and its kin. The first ends the capture in good order, and a second ends systrace at
+//! once. A launched job gets the signals that it would get without systrace.
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::{io, thread};
 
-use anyhow::Result;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use procfs::process::Process;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::flag;
+use signal_hook::iterator::Signals;
 
-pub struct Interrupt(Arc<AtomicBool>);
+pub struct Interrupt {
+    raised: Arc<AtomicBool>,
+    /// Those that were ignored when systrace started.
+    ignored: Vec<i32>,
+}
 
 impl Interrupt {
-    pub fn catch() -> Result<Self> {
+    pub fn catch() -> io::Result<Self> {
+        let status = Process::myself().and_then(|myself| myself.status());
+        let mask = status.map_or(0, |status| status.sigign);
+        let signals = [SIGINT, SIGTERM, SIGHUP];
+        let ignored: Vec<_> = signals
+            .into_iter()
+            .filter(|signal| mask >> (signal - 1) & 1 != 0)
+            .collect();
         let raised = Arc::new(AtomicBool::new(false));
-        for signal in [SIGINT, SIGTERM, SIGHUP] {
-            // Under nohup, a launched job must inherit the ignored signal.
-            if signal == SIGHUP && is_ignored(signal) {
-                continue;
+        for signal in signals {
+            // nohup means it. A script's `&` ignores SIGINT too, but `kill -INT` must still work.
+            if signal != SIGHUP || !ignored.contains(&signal) {
+                flag::register_conditional_default(signal, Arc::clone(&raised))?;
+                flag::register(signal, Arc::clone(&raised))?;
             }
-            flag::register_conditional_default(signal, Arc::clone(&raised))?;
-            flag::register(signal, Arc::clone(&raised))?;
         }
-        Ok(Self(raised))
+        Ok(Self { raised, ignored })
     }
 
     pub fn is_raised(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
+        self.raised.load(Ordering::Relaxed)
+    }
+
+    /// Has the command ignore what it would have inherited as ignored.
+    pub fn spare(&self, command: &mut Command) {
+        let ignored = self.ignored.clone();
+        // SAFETY: the closure only calls `signal`, which is safe between fork and exec.
+        unsafe {
+            command.pre_exec(move || {
+                for &signal in &ignored {
+                    libc::signal(signal, libc::SIG_IGN);
+                }
+                Ok(())
+            });
+        }
     }
 }
 
-fn is_ignored(signal: i32) -> bool {
-    let status = procfs::process::Process::myself().and_then(|myself| myself.status());
-    status.is_ok_and(|status| status.sigign >> (signal - 1) & 1 != 0)
+/// A supervisor that stops the command knows only our pid, and the job may want to checkpoint.
+pub fn forward_termination(child: u32) -> io::Result<()> {
+    let mut signals = Signals::new([SIGTERM])?;
+    thread::Builder::new().spawn(move || {
+        for _ in signals.forever() {
+            let _ = kill(Pid::from_raw(child as i32), Signal::SIGTERM);
+        }
+    })?;
+    Ok(())
 }

@@ -1,5 +1,7 @@
 //! Keeps the trace and the user told of the same things about each source.
 
+use std::ops::Range;
+
 use tracer_store::{Recorder, Source};
 
 use super::console::Console;
@@ -31,6 +33,17 @@ impl Ledger {
         if !self.started.contains(&source) {
             self.started.push(source);
             self.recorder.source_live(source, time_ns);
+        }
+    }
+
+    /// Takes a stretch out of the probes' intervals, so that no step in it counts as probed.
+    pub fn probes_missed(&mut self, gap: Range<i64>) {
+        for source in [Source::Ops, Source::CudaCalls] {
+            if self.has_started(source) {
+                // Spans are given up at the gap's start, which must not pass for a step's end.
+                self.recorder.source_ended(source, gap.start - 1);
+                self.recorder.source_live(source, gap.end);
+            }
         }
     }
 

@@ -23,7 +23,7 @@ use self::device::Device;
 use self::interrupt::Interrupt;
 use self::ledger::Ledger;
 use self::session::Session;
-use crate::job::{Job, LibraryKind};
+use crate::job::{Job, LibraryKind, pid_options};
 use crate::probes::Probes;
 use crate::sidecar::Sidecar;
 
@@ -86,6 +86,7 @@ pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> 
     let probes = load_probes(options, true)?;
     let mut command = Command::new(program);
     command.args(arguments);
+    interrupt.spare(&mut command);
     let sidecar = options
         .inject
         .then(|| Sidecar::for_launch(&mut command))
@@ -97,6 +98,11 @@ pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> 
         )
     })?;
 
+    if let Err(error) = interrupt::forward_termination(child.id()) {
+        say(&format!(
+            "warning: SIGTERM will not be passed on to the job: {error}"
+        ));
+    }
     let device = sidecar.map_or_else(Device::off, |mut sidecar| {
         sidecar.launched(child.id());
         Device::launched(sidecar)
@@ -171,11 +177,10 @@ fn refuse_unwritable_output(options: &Options) -> Result<()> {
 
 fn nothing_to_trace(job: &Job) -> anyhow::Error {
     let workers = job.traceable_descendants();
-    let workers: Vec<_> = workers.iter().map(|pid| format!("--pid {pid}")).collect();
     let remedy = if workers.is_empty() {
         "pass the pid of the process that runs the model, or start it with `systrace -o TRACE -- COMMAND`".into()
     } else {
-        format!("its children have, so try {}", workers.join(" or "))
+        format!("its children have, so try {}", pid_options(&workers))
     };
     anyhow!(
         "process {} has loaded neither libtorch nor CUDA: {remedy}",

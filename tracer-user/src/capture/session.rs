@@ -11,12 +11,13 @@ use super::interrupt::Interrupt;
 use super::ledger::Ledger;
 use super::watch::{Found, Watcher};
 use crate::clock::Window;
-use crate::job::{Job, Library, LibraryKind};
+use crate::job::{Job, Library, LibraryKind, pid_options};
 use crate::probes::Probes;
 use crate::probes::plan::Scope;
 
 /// Hits do not wake the collector, as that would cost the job's threads; it looks this often.
 const POLL: Duration = Duration::from_millis(10);
+const SEARCH_NS: i64 = 2_000_000_000;
 const CUPTI_START_LIMIT: Duration = Duration::from_secs(60);
 const CUPTI_LEAVE_LIMIT: Duration = Duration::from_secs(20);
 
@@ -30,6 +31,8 @@ pub struct Session {
     device: Device,
     window: Window,
     job_exited: bool,
+    /// Descendants with libtorch or CUDA, as last seen while the job itself showed no training.
+    workers: Vec<u32>,
 }
 
 impl Session {
@@ -54,6 +57,7 @@ impl Session {
                 end_ns: i64::MAX,
             },
             job_exited: false,
+            workers: Vec::new(),
         }
     }
 
@@ -106,12 +110,16 @@ impl Session {
         self.ledger.recorder.begin(self.window.start_ns);
         let watcher = Watcher::start(Arc::clone(&self.job), known, self.scope());
 
-        let mut since_ns = None;
+        let (mut since_ns, mut next_search_ns) = (None, self.window.start_ns + SEARCH_NS);
         while !interrupt.is_raised() && !self.job_exited {
             while let Some(found) = watcher.next() {
                 self.adopt(found);
             }
             let now_ns = self.ledger.clock.now();
+            if now_ns > next_search_ns {
+                next_search_ns = now_ns + SEARCH_NS;
+                self.look_for_workers();
+            }
             if since_ns.is_none() && self.has_any_source() {
                 since_ns = Some(now_ns);
                 self.announce(duration);
@@ -144,7 +152,12 @@ impl Session {
         if let Some(probes) = &mut self.probes {
             probes.stop()?;
         }
+        if self.device.is_starting() {
+            let note = "the capture ended while CUPTI was starting: capture for longer";
+            self.ledger.warn(Source::Cupti, note);
+        }
         self.device.stop();
+        self.look_for_workers();
         let leaving = Instant::now();
         loop {
             self.ledger.console.status("detaching");
@@ -166,6 +179,14 @@ impl Session {
         ] {
             self.ledger.explain_absence(source, note);
         }
+        let recorded = self.ledger.recorder.progress();
+        if recorded.steps + recorded.kernels == 0 && !self.workers.is_empty() {
+            let note = format!(
+                "child processes are not traced: if this one only launches the job, try {}",
+                pid_options(&self.workers)
+            );
+            self.ledger.warn(Source::Ops, &note);
+        }
         self.ledger.recorder.finish()?;
         Ok(())
     }
@@ -175,14 +196,23 @@ impl Session {
         self.ledger.recorder.discard();
     }
 
+    /// A launcher such as torchrun imports torch too, so only its silence gives it away.
+    fn look_for_workers(&mut self) {
+        let recorded = self.ledger.recorder.progress();
+        if recorded.steps + recorded.kernels == 0 && self.workers.is_empty() {
+            self.workers = self.job.traceable_descendants();
+        }
+    }
+
     fn scope(&self) -> Option<Scope> {
         self.probes.as_ref().map(Probes::scope)
     }
 
     fn announce(&self, duration: Option<Duration>) {
-        let until = duration.map_or("until Ctrl-C or its exit".to_owned(), |duration| {
-            format!("for {}", humantime::format_duration(duration))
-        });
+        let until = duration.map_or(
+            "until it exits or you press Ctrl-C".to_owned(),
+            |duration| format!("for {}", humantime::format_duration(duration)),
+        );
         self.ledger
             .console
             .say(&format!("recording process {} {until}", self.job.pid()));
@@ -234,6 +264,10 @@ impl Session {
         if let Some(probes) = &mut self.probes {
             let drained = probes.drain(&ledger.clock, self.window, &mut ledger.recorder)?;
             (watermark_ns, more) = (drained.watermark_ns, drained.more);
+            drained
+                .gap
+                .into_iter()
+                .for_each(|gap| ledger.probes_missed(gap));
         }
         more |= self.device.poll(ledger);
         ledger.recorder.advance(watermark_ns)?;

@@ -122,6 +122,12 @@ impl Job {
     }
 }
 
+/// Spells out the options that would trace these processes.
+pub fn pid_options(pids: &[u32]) -> String {
+    let options: Vec<_> = pids.iter().map(|pid| format!("--pid {pid}")).collect();
+    options.join(" or ")
+}
+
 fn pidfd_open(pid: u32) -> io::Result<OwnedFd> {
     // SAFETY: the call takes no pointers.
     let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };

@@ -62,8 +62,11 @@ impl Frames {
         self.nested_launches >= PROOF_OF_DRIVER
     }
 
-    /// Call when hits were dropped: unlike a function, a range whose end was lost stays open.
-    pub fn abandon_ranges(&mut self, time_ns: i64, sink: &mut impl Sink) {
+    /// Gives up all that is open, at a gap in the hits: any of it may have ended unseen.
+    pub fn abandon(&mut self, time_ns: i64, sink: &mut impl Sink) {
+        for (tid, mut thread) in self.threads.drain() {
+            thread.unwind(u64::MAX, Ending::Lost, (tid, time_ns), sink);
+        }
         self.ranges.abandon(time_ns, sink);
     }
 

@@ -8,6 +8,7 @@ mod program;
 mod ranges;
 
 use std::fs::File;
+use std::ops::Range;
 use std::thread::{self, JoinHandle};
 
 use anyhow::Result;
@@ -33,6 +34,8 @@ pub struct Drained {
     pub watermark_ns: i64,
     /// The drain stopped at its limit.
     pub more: bool,
+    /// When hits were being dropped.
+    pub gap: Option<Range<i64>>,
 }
 
 /// Dropping this removes every probe from the job.
@@ -43,7 +46,9 @@ pub struct Probes {
     /// These go once the driver's probes are seen to cover them, for one trap a launch.
     runtime_launch_links: Vec<Link>,
     closing: Vec<JoinHandle<()>>,
+    /// Dropped hits in all, and those before the latest hit that was read.
     dropped: u64,
+    dropped_before: u64,
     latest_ns: i64,
 }
 
@@ -56,6 +61,7 @@ impl Probes {
             runtime_launch_links: Vec::new(),
             closing: Vec::new(),
             dropped: 0,
+            dropped_before: 0,
             latest_ns: 0,
         })
     }
@@ -115,32 +121,38 @@ impl Probes {
         window: Window,
         recorder: &mut Recorder,
     ) -> Result<Drained> {
-        let (now_ns, mut count) = (clock.now(), 0);
+        let (now_ns, mut count, mut gap) = (clock.now(), 0, None::<Range<i64>>);
         let emptied = self.program.drain(HITS_A_DRAIN, |record| {
             count += 1;
             let Some((hit, name)) = record.split_at_checked(size_of::<Hit>()) else {
                 return recorder.lost(LOSS_SOURCE, "unknown probe", 1);
             };
             let hit: Hit = bytemuck::pod_read_unaligned(hit);
-            self.latest_ns = clock.since_epoch(hit.time_ns);
-            if window.contains(self.latest_ns) {
-                self.frames.feed(&hit, self.latest_ns, name, recorder);
+            let time_ns = clock.since_epoch(hit.time_ns);
+            if window.contains(time_ns) {
+                if hit.dropped > self.dropped_before {
+                    self.dropped_before = hit.dropped;
+                    self.frames.abandon(self.latest_ns, recorder);
+                    gap = Some(gap.as_ref().map_or(self.latest_ns, |gap| gap.start)..time_ns);
+                }
+                self.frames.feed(&hit, time_ns, name, recorder);
             }
+            self.latest_ns = time_ns;
         });
         let more = count == HITS_A_DRAIN;
 
         let dropped = self.program.dropped()?;
-        if dropped > self.dropped {
-            recorder.lost(LOSS_SOURCE, "ring full", dropped - self.dropped);
-            self.frames
-                .abandon_ranges(self.latest_ns.min(window.end_ns), recorder);
-            self.dropped = dropped;
-        }
+        recorder.lost(LOSS_SOURCE, "ring full", dropped - self.dropped);
+        self.dropped = dropped;
         if self.frames.driver_sees_launches() {
             close(&mut self.runtime_launch_links, &mut self.closing);
         }
         let watermark_ns = if emptied { now_ns } else { self.latest_ns } - LATENESS_NS;
-        Ok(Drained { watermark_ns, more })
+        Ok(Drained {
+            watermark_ns,
+            more,
+            gap,
+        })
     }
 
     fn close_all(&mut self) {

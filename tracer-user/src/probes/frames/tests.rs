@@ -59,6 +59,7 @@ fn replay(hits: &[(Action, u32, u64, &str)]) -> (String, Frames) {
         let hit = Hit {
             time_ns: 0,
             address,
+            dropped: 0,
             tid: 1,
             tag: Tag::new(action, function),
         };
@@ -146,4 +147,23 @@ fn the_runtime_probe_is_kept_while_any_launch_misses_the_driver() {
     assert!(replay(&nested.repeat(40)).1.driver_sees_launches());
     let mixed = [&nested[..], &[(Enter, RUNTIME, 900, "")]].concat();
     assert!(!replay(&mixed.repeat(40)).1.driver_sees_launches());
+}
+
+#[test]
+fn a_gap_loses_what_was_open_so_that_a_later_exit_cannot_end_it() {
+    let (mut frames, mut log) = (Frames::default(), Log::default());
+    let (kind, name) = (SpanKind::Op, log.names.intern("mm"));
+    frames.add_function(Role::Span { kind, name });
+    let hit = |action, address| Hit {
+        time_ns: 0,
+        address,
+        dropped: 0,
+        tid: 1,
+        tag: Tag::new(action, MM),
+    };
+    frames.feed(&hit(RangeOpened, 0x1000), 0, b"a\0", &mut log);
+    frames.feed(&hit(Enter, 900), 0, b"", &mut log);
+    frames.abandon(0, &mut log);
+    frames.feed(&hit(Exit, 850), 0, b"", &mut log);
+    assert_eq!(log.lines.join(" "), "+a +mm -mm:Lost -a:Lost");
 }

@@ -96,6 +96,7 @@ pub fn plan(file: &File, kind: LibraryKind, scope: Scope) -> Result<Plan> {
         scope,
         functions: Vec::new(),
         failed: Vec::new(),
+        misnamed: 0,
         planned: FxHashSet::default(),
     };
     let mut gaps = Vec::new();
@@ -112,6 +113,12 @@ pub fn plan(file: &File, kind: LibraryKind, scope: Scope) -> Result<Plan> {
             planner.failed.len()
         ));
     }
+    if planner.misnamed > 0 {
+        gaps.push(format!(
+            "{} operators are named with their overload, as in aten::add_Tensor",
+            planner.misnamed
+        ));
+    }
     let functions = planner.functions;
     Ok(Plan { functions, gaps })
 }
@@ -122,6 +129,8 @@ struct Planner<'a> {
     scope: Scope,
     functions: Vec<Function>,
     failed: Vec<String>,
+    /// How many operators' true names were not found.
+    misnamed: usize,
     /// Function addresses, since one function may have several names.
     planned: FxHashSet<u64>,
 }
@@ -216,8 +225,10 @@ impl Planner<'_> {
     }
 
     fn operator(&mut self, overload: &str, body: &Body) {
-        let name = torch::operator_name(&self.elf, overload, body);
-        let name = name.unwrap_or_else(|| format!("aten::{overload}"));
+        let name = torch::operator_name(&self.elf, overload, body).unwrap_or_else(|| {
+            self.misnamed += 1;
+            format!("aten::{overload}")
+        });
         if operators::is_working(&name) {
             self.span(SpanKind::Op, &name, body);
         }

@@ -1,8 +1,9 @@
 //! Chooses the instructions that mark a function's entry and exit.
 //!
 //! A return probe would kill a job whose exception unwinds through it, so exits are ordinary
-//! probes. The kernel emulates `push` and relative jumps and calls, and single-steps the rest at
-//! four times the price, so sites go on the former wherever that is exact.
+//! probes. The kernel emulates `push` and relative jumps, and single-steps the rest at four times
+//! the price, so sites go on the former wherever that is exact. It emulates calls too, but without
+//! their push to a shadow stack, which would crash a job that has one.
 
 use iced_x86::{
     Code, ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory,
@@ -64,12 +65,11 @@ impl Body {
         Some(site(first, Condition::ALWAYS))
     }
 
-    /// The jump or call with which a thin wrapper hands over to the real function.
+    /// The jump with which a thin wrapper hands over to the real function.
     pub fn handover(&self) -> Option<Site> {
         let mut instructions = self.0.iter();
         let branch = instructions.find(|it| it.flow_control() != FlowControl::Next)?;
-        let direct = branch.is_jmp_near() || branch.is_call_near();
-        (direct && is_emulated(branch)).then(|| site(branch, Condition::ALWAYS))
+        (branch.is_jmp_near() && is_emulated(branch)).then(|| site(branch, Condition::ALWAYS))
     }
 
     /// Sites of which at least one fires before each return, and none before the work is done.
@@ -202,7 +202,7 @@ fn is_emulated(instruction: &Instruction) -> bool {
     match instruction.code() {
         Code::Push_r64 => instruction.len() <= 2,
         Code::Jmp_rel8_64 => instruction.len() == 2,
-        Code::Jmp_rel32_64 | Code::Call_rel32_64 => instruction.len() == 5,
+        Code::Jmp_rel32_64 => instruction.len() == 5,
         _ if instruction.is_jcc_short() => instruction.len() == 2,
         _ => instruction.is_jcc_near() && instruction.len() == 6,
     }
@@ -267,8 +267,8 @@ mod tests {
 
     #[test]
     fn entry_is_stepped_sooner_than_lose_the_stack_pointer() {
-        // sub rsp, 8; call 0x100; ret
-        let body = Body::decode(&[0x48, 0x83, 0xec, 8, 0xe8, 0xf7, 0, 0, 0, 0xc3], 0);
+        // sub rsp, 8; jmp 0x100
+        let body = Body::decode(&[0x48, 0x83, 0xec, 8, 0xe9, 0xf7, 0, 0, 0], 0);
         let entry = |keep| places(&[body.entry(keep).unwrap()]);
         assert_eq!(entry(Keep::StackAndArguments), [(0, false)]);
         assert_eq!(entry(Keep::Nothing), [(4, true)]);
