@@ -15,7 +15,7 @@ EPOCH = 1_800_000_000_000_000_001
 DAY = 86_400 * 10**9
 NEVER_ENDED = -1  # Perfetto's duration for a slice that did not end.
 
-TEXT = {"name", "kind", "status", "class", "origin", "source"}
+TEXT = {"name", "kind", "status", "class", "origin", "source", "note", "host", "command"}
 DEFAULTS = {
     "ops": {"kind": "op", "status": "ok", "pid": 40, "tid": 41},
     "runtime_calls": {"class": "launch", "pid": 40, "tid": 41, "op_id": None},
@@ -163,14 +163,18 @@ def test_a_device_clock_that_runs_behind(timeline):
     call = timeline.call("call", 100, 10)
     timeline.kernel("starts before", 90, 50, call_id=call)
     timeline.kernel("ends before", 10, 50, call_id=call)
-    assert timeline.view()[1] == [("call", "starts before")]
+    # Perfetto points an arrow at whichever slice starts later.
+    assert [set(arrow) for arrow in timeline.view()[1]] == [{"call", "starts before"}]
 
 
 def test_any_name_and_any_nanosecond(timeline):
     names = ['"quoted"', "back\\slash\\", "line\nbreak\t\x1b", "é 字 😀 \u2028", "]}", "_Zbad"]
     for n, name in enumerate([*names, "x" * 100_000]):
         timeline.op(name, n * (DAY + 1), 2 * n + 1)
-    timeline.view()
+    text = " ".join(names) + "\\"
+    timeline.parts["sources", 0] = [{"source": "cupti", "note": text}]
+    timeline.parts["processes", 0] = [{"pid": 40, "host": text, "command": text}]
+    assert timeline.view()[0]["]}"]["process"] == f"rank 0 CPU: {text}"
 
 
 def test_very_deep_nesting(timeline):

@@ -22,11 +22,11 @@ impl<'a> Events<'a> {
     pub(super) fn begin(
         out: &'a mut dyn Write,
         base_ns: i64,
-        header: &[(&str, Value)],
+        header: Vec<(&str, Value)>,
     ) -> io::Result<Self> {
         let mut pending = b"{\n".to_vec();
         for (key, value) in header {
-            writeln!(pending, r#""{key}":{value},"#)?;
+            writeln!(pending, r#""{key}":{},"#, json(value))?;
         }
         writeln!(pending, r#""baseTimeNanoseconds":{base_ns},"#)?;
         pending.extend(br#""traceEvents":["#);
@@ -79,6 +79,7 @@ impl<'a> Events<'a> {
         value: Value,
     ) -> io::Result<()> {
         let out = self.open('M', track, self.base_ns)?;
+        let value = json(value);
         write!(out, r#""name":"{name}","args":{{"{key}":{value}}}}}"#)
     }
 
@@ -103,6 +104,11 @@ impl<'a> Events<'a> {
         )?;
         Ok(&mut self.pending)
     }
+}
+
+/// Perfetto rejects a whole file for one string that ends in `\\`, so backslashes are spelt out.
+pub(super) fn json(value: impl Into<Value>) -> String {
+    value.into().to_string().replace(r"\\", r"\u005c")
 }
 
 /// Nanoseconds, not negative, as exact decimal microseconds.

@@ -52,7 +52,7 @@ pub(crate) fn export(trace: &Path, complete: bool, out: &mut dyn Write) -> Resul
     let base_ns = starts.into_iter().flatten().min().unwrap_or(0);
 
     let mut tracks = Tracks::new(&engine)?;
-    let mut events = Events::begin(out, base_ns, &header(&engine, complete)?)?;
+    let mut events = Events::begin(out, base_ns, header(&engine, complete)?)?;
     let mut stats = ExportStats::default();
     for (rank, groups) in ranks {
         let mut rows = InStartOrder::<Slices>::new(groups);

@@ -4,10 +4,10 @@ use std::borrow::Cow;
 use std::io::{self, Write};
 
 use datafusion::arrow::array::{Array, Int64Array};
-use serde_json::Value;
 use tracer_store::Table;
 
 use super::demangle::demangled;
+use super::events::json;
 use crate::parts::{Columns, Decode, Text};
 
 pub(super) struct Slice<'a> {
@@ -97,7 +97,7 @@ impl Decode for Slices {
 
     fn decode(columns: &Columns) -> Self {
         let names = columns.text("name");
-        let shown = |name: Option<&str>| json_string(&demangled(name.unwrap_or_default()));
+        let shown = |name: Option<&str>| json(demangled(name.unwrap_or_default()));
         Self {
             table: columns.table,
             ids: columns.integers("id"),
@@ -197,7 +197,7 @@ impl Slices {
             ("DtoD" | "PtoP", _) => format!("Memcpy {kind} (Device -> Device)"),
             _ => format!("Memcpy {kind}"),
         };
-        slice.name = json_string(&name).into();
+        slice.name = json(name).into();
         slice.category = match kind {
             "memset" => "gpu_memset",
             _ => "gpu_memcpy",
@@ -228,7 +228,7 @@ impl Slices {
         }
         for (column, key) in [(&self.origins, "origin"), (&self.statuses, "status")] {
             if !matches!(column.get(row), "" | "ok") {
-                write!(out, r#""{key}":{},"#, json_string(column.get(row)))?;
+                write!(out, r#""{key}":{},"#, json(column.get(row)))?;
             }
         }
         if self.durations.is_null(row) {
@@ -240,8 +240,4 @@ impl Slices {
 
 fn optional(column: &Int64Array, row: usize) -> Option<i64> {
     column.is_valid(row).then(|| column.value(row))
-}
-
-fn json_string(text: &str) -> String {
-    Value::from(text).to_string()
 }

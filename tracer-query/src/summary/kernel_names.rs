@@ -7,33 +7,81 @@ use unicode_width::UnicodeWidthStr;
 
 use super::width::elide;
 
-pub(super) fn shorten(name: &str, columns: usize) -> String {
-    if name.width() <= columns && !name.contains("::") {
-        return name.to_owned();
-    }
-    let name = name.strip_prefix("void ").unwrap_or(name);
-    let name = name.replace("(anonymous namespace)::", "");
-    let name = without_brackets(&without_brackets(&name, '(', ')'), '{', '}');
-    let Some((function, arguments)) = name.split_once('<') else {
-        return elide(unqualified(&name), columns);
+/// Short forms for names that are shown together.
+pub(super) fn shorten(names: &[impl AsRef<str>], columns: usize) -> Vec<String> {
+    let names: Vec<_> = names
+        .iter()
+        .map(|name| Name::parse(name.as_ref()))
+        .collect();
+    let alone: Vec<_> = names.iter().map(|name| name.spell(&[], columns)).collect();
+    let apart = |(name, short): (&Name<'_>, &String)| {
+        let twins = names
+            .iter()
+            .zip(&alone)
+            .filter(|(_, other)| *other == short);
+        let differences = twins.filter_map(|(twin, _)| name.first_difference(twin));
+        name.spell(&differences.collect::<Vec<_>>(), columns)
     };
-    let function = unqualified(function);
-    let mut telling: Vec<&str> = Vec::new();
-    for word in arguments.split(['<', '>', ',', ' ', '*', '&']) {
-        let word = unqualified(word);
-        if is_telling(word) && !telling.contains(&word) {
-            telling.push(word);
+    names.iter().zip(&alone).map(apart).collect()
+}
+
+struct Name<'a> {
+    whole: &'a str,
+    function: String,
+    /// The words of the template arguments, at any depth, without their namespaces.
+    words: Vec<String>,
+}
+
+impl<'a> Name<'a> {
+    fn parse(whole: &'a str) -> Self {
+        let name = whole.strip_prefix("void ").unwrap_or(whole);
+        let name = name.replace("(anonymous namespace)::", "");
+        let name = without_brackets(&without_brackets(&name, '(', ')'), '{', '}');
+        let (function, arguments) = name.split_once('<').unwrap_or((&name, ""));
+        let words = arguments
+            .split(['<', '>', ',', ' ', '*', '&'])
+            .map(unqualified);
+        Self {
+            whole,
+            function: unqualified(function).to_owned(),
+            words: words.filter(|w| !w.is_empty()).map(str::to_owned).collect(),
         }
     }
-    // The first is kept even if it has to be cut.
-    let spell = |kept: usize| match kept {
-        0 => format!("{function}<…>"),
-        _ if kept < telling.len() => format!("{function}<{}, …>", telling[..kept].join(", ")),
-        _ => format!("{function}<{}>", telling.join(", ")),
-    };
-    let fits = |text: &String| text.width() <= columns;
-    let longest = (1..=telling.len()).rev().map(spell).find(fits);
-    longest.unwrap_or_else(|| elide(&spell(telling.len().min(1)), columns))
+
+    fn first_difference(&self, other: &Name<'_>) -> Option<&str> {
+        let mut pairs = self.words.iter().zip(&other.words);
+        pairs.find(|(a, b)| a != b).map(|(word, _)| word.as_str())
+    }
+
+    /// The function with the words `first`, then as many telling words as fit.
+    fn spell(&self, first: &[&str], columns: usize) -> String {
+        let function = &self.function;
+        if self.whole.width() <= columns && !self.whole.contains("::") {
+            return self.whole.to_owned();
+        }
+        if self.words.is_empty() {
+            return elide(function, columns);
+        }
+        let telling = self
+            .words
+            .iter()
+            .map(String::as_str)
+            .filter(|w| is_telling(w));
+        let mut words: Vec<&str> = Vec::new();
+        for word in first.iter().copied().chain(telling) {
+            if !words.contains(&word) {
+                words.push(word);
+            }
+        }
+        let keeping = |kept: usize| match kept {
+            0 => format!("{function}<…>"),
+            _ if kept < words.len() => format!("{function}<{}, …>", words[..kept].join(", ")),
+            _ => format!("{function}<{}>", words.join(", ")),
+        };
+        let fits = |text: &String| text.width() <= columns;
+        let longest = (1..=words.len()).rev().map(keeping).find(fits);
+        longest.unwrap_or_else(|| elide(&keeping(words.len().min(1)), columns))
+    }
 }
 
 fn without_brackets(text: &str, open: char, close: char) -> String {
@@ -94,8 +142,18 @@ mod tests {
                 "softmax_warp_forward<…>",
             ),
         ] {
-            assert_eq!(shorten(name, 60), short);
+            assert_eq!(shorten(&[name], 60), [short]);
         }
+    }
+
+    #[test]
+    fn twins_show_where_they_differ() {
+        let names = [
+            "a::k<128, 4, a::Add>",
+            "a::k<128, 2, a::Add>",
+            "a::k<64, 2, a::Mul>",
+        ];
+        assert_eq!(shorten(&names, 60), ["k<4, Add>", "k<2, Add>", "k<Mul>"]);
     }
 
     #[test]
@@ -107,7 +165,7 @@ mod tests {
             &"字".repeat(99),
             &"a<b::c, ".repeat(99),
         ] {
-            assert!(shorten(name, 20).width() <= 20, "{name}");
+            assert!(shorten(&[name], 20)[0].width() <= 20, "{name}");
         }
     }
 }

@@ -191,13 +191,15 @@ impl Summary {
     }
 
     fn write_kernels(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let rows = self.kernels.iter().map(|kernel| {
+        let names: Vec<_> = self.kernels.iter().map(|k| printable(&k.name)).collect();
+        let names = shorten(&names, NAME_COLUMNS);
+        let rows = self.kernels.iter().zip(names).map(|(kernel, name)| {
             let figures = [
                 count(kernel.calls),
                 share(kernel.total_ns, self.gpu_ns()),
                 duration(kernel.total_ns as f64),
             ];
-            (shorten(&printable(&kernel.name), NAME_COLUMNS), figures)
+            (name, figures)
         });
         ranking(f, "Top kernels", &["calls", "share", "GPU"], rows)
     }
