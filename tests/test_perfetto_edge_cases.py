@@ -77,6 +77,10 @@ class Timeline:
         problems, slices, arrows = perfetto.query_many(export, [perfetto.PROBLEMS, SLICES, ARROWS])
         assert problems == []
         assert len(slices) == len(self.expected)
+        for row in slices:
+            # Perfetto 52 undoes JSON's escapes only in a string that holds a quote.
+            if '"' not in row["name"]:
+                row["name"] = json.loads(f'"{row["name"]}"')
         assert {s["name"]: (base + s["ts"], s["dur"]) for s in slices} == self.expected
         return {s["name"]: s for s in slices}, sorted((a["call"], a["work"]) for a in arrows)
 

@@ -106,9 +106,11 @@ impl<'a> Events<'a> {
     }
 }
 
-/// Perfetto rejects a whole file for one string that ends in `\\`, so backslashes are spelt out.
+/// Perfetto 52 rejects a whole file for one string that ends in `\\`, so that one is spelt out.
 pub(super) fn json(value: impl Into<Value>) -> String {
-    value.into().to_string().replace(r"\\", r"\u005c")
+    // JSON holds no raw NUL, so one can stand for an escaped backslash meanwhile.
+    let marked = value.into().to_string().replace(r"\\", "\0");
+    marked.replace("\0\"", r#"\u005c""#).replace('\0', r"\\")
 }
 
 /// Nanoseconds, not negative, as exact decimal microseconds.

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
+use datafusion::catalog::TableProvider;
 use datafusion::datasource::file_format::parquet::ParquetFormat;
 use datafusion::datasource::listing::{
     ListingOptions, ListingTable, ListingTableConfig, ListingTableUrl,
@@ -15,6 +16,8 @@ use datafusion::object_store::local::LocalFileSystem;
 use tracer_store::Table;
 use tracer_store::schema::RANK;
 
+use super::Budget;
+use super::plain_scan::PlainScan;
 use crate::parts::{self, with_text_as};
 use crate::primitives;
 
@@ -28,20 +31,22 @@ const VIEWS: [&str; 6] = [
     include_str!("../../sql/step_times.sql"),
 ];
 
-pub(super) async fn register(
-    context: &SessionContext,
-    trace: &Path,
-    cache_bytes: usize,
-) -> Result<()> {
+pub(super) async fn register(context: &SessionContext, trace: &Path, budget: Budget) -> Result<()> {
     // With the trace as the root of all files, its path is never parsed as a URL or a glob.
     context.register_object_store(
         ObjectStoreUrl::local_filesystem().as_ref(),
         Arc::new(LocalFileSystem::new_with_prefix(trace)?),
     );
     for table in Table::ALL {
-        context.register_table(table.name(), Arc::new(listing(context, table)?))?;
+        let provider: Arc<dyn TableProvider> = if budget.statistics {
+            Arc::new(listing(context, table)?)
+        } else {
+            let trace = trace.to_owned();
+            Arc::new(PlainScan { trace, table })
+        };
+        context.register_table(table.name(), provider)?;
     }
-    primitives::register(context, trace, cache_bytes)?;
+    primitives::register(context, trace, budget.memory / 2)?;
     for view in VIEWS {
         context.sql(view).await?;
     }

@@ -2,6 +2,7 @@
 
 mod catalog;
 mod errors;
+mod plain_scan;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -35,7 +36,7 @@ pub(crate) struct Budget {
     /// For sorts, joins and groups, in bytes. Caches are sized from it too.
     memory: usize,
     threads: usize,
-    /// Whether to hold every part's statistics while planning, which buys better join orders.
+    /// Whether to spend memory on every part, to skip rows by their statistics and order joins.
     statistics: bool,
 }
 
@@ -79,7 +80,6 @@ impl Engine {
         let mut config = SessionConfig::new()
             .with_information_schema(true)
             .with_target_partitions(budget.threads)
-            .with_collect_statistics(budget.statistics)
             .with_sort_spill_reservation_bytes((budget.memory / 16).min(10 << 20));
         // The default reads half a megabyte of each part to find a footer of a few kilobytes.
         config.options_mut().execution.parquet.metadata_size_hint = Some(32 << 10);
@@ -89,7 +89,7 @@ impl Engine {
             .build_arc()?;
         let context = SessionContext::new_with_config_rt(config, environment);
         runtime
-            .block_on(catalog::register(&context, trace, budget.memory / 2))
+            .block_on(catalog::register(&context, trace, budget))
             .map_err(explain)?;
         Ok(Self { context, runtime })
     }
@@ -109,9 +109,9 @@ impl Engine {
             // A capture replaces its small parts, perhaps between their listing and their reading.
             Err(error) if errors::is_unreadable_part(&error) => {
                 let caches = &self.context.runtime_env().cache_manager;
-                caches
-                    .get_list_files_cache()
-                    .inspect(|listed| listed.clear());
+                if let Some(listed) = caches.get_list_files_cache() {
+                    listed.clear();
+                }
                 self.start(&plan, true)
             }
             started => started,

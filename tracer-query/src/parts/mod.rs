@@ -30,41 +30,52 @@ pub(crate) use self::ordered::{Decode, InStartOrder};
 
 pub(crate) const EXTENSION: &str = ".parquet";
 
+/// One Parquet file of a table.
+#[derive(Clone, Debug)]
+pub(crate) struct Part {
+    pub(crate) rank: i32,
+    path: Arc<Path>,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct RowGroup {
-    pub(crate) table: Table,
-    pub(crate) rank: i32,
     /// Holds every value of the column that the group was listed by.
     pub(crate) keys: RangeInclusive<i64>,
-    part: Arc<Path>,
+    table: Table,
+    part: Part,
     index: usize,
+}
+
+pub(crate) fn list(trace: &Path, table: Table) -> Result<Vec<Part>> {
+    let mut parts = Vec::new();
+    for folder in entries(&trace.join(table.name()))? {
+        let Some(rank) = rank_of(&folder) else {
+            continue;
+        };
+        let paths = entries(&folder)?.into_iter();
+        let paths = paths.filter(|path| path.to_string_lossy().ends_with(EXTENSION));
+        parts.extend(paths.map(|path| Part {
+            rank,
+            path: path.into(),
+        }));
+    }
+    Ok(parts)
 }
 
 /// Lists the row groups of `tables`, each with its range of the integer column `key`.
 pub(crate) fn row_groups(trace: &Path, tables: &[Table], key: &str) -> Result<Vec<RowGroup>> {
     let mut groups = Vec::new();
     for &table in tables {
-        for folder in entries(&trace.join(table.name()))? {
-            let Some(rank) = rank_of(&folder) else {
-                continue;
-            };
-            for part in entries(&folder)? {
-                if !part.to_string_lossy().ends_with(EXTENSION) {
-                    continue;
-                }
-                let part = Arc::<Path>::from(part);
-                let (_, footer) = open(&part).map_err(|cause| unreadable(&part, cause))?;
-                let filled = footer.metadata().row_groups().iter().enumerate();
-                for (index, group) in filled.filter(|(_, group)| group.num_rows() > 0) {
-                    groups.push(RowGroup {
-                        table,
-                        rank,
-                        keys: key_range(group, key).unwrap_or(i64::MIN..=i64::MAX),
-                        part: Arc::clone(&part),
-                        index,
-                    });
-                }
-            }
+        for part in list(trace, table)? {
+            let (_, footer) = part.open().map_err(|cause| part.unreadable(cause))?;
+            let all = footer.metadata().row_groups().iter().enumerate();
+            let filled = all.filter(|(_, group)| group.num_rows() > 0);
+            groups.extend(filled.map(|(index, group)| RowGroup {
+                keys: key_range(group, key).unwrap_or(i64::MIN..=i64::MAX),
+                table,
+                part: part.clone(),
+                index,
+            }));
         }
     }
     Ok(groups)
@@ -73,9 +84,35 @@ pub(crate) fn row_groups(trace: &Path, tables: &[Table], key: &str) -> Result<Ve
 pub(crate) fn by_rank(groups: Vec<RowGroup>) -> BTreeMap<i32, Vec<RowGroup>> {
     let mut ranks = BTreeMap::<_, Vec<_>>::new();
     for group in groups {
-        ranks.entry(group.rank).or_default().push(group);
+        ranks.entry(group.part.rank).or_default().push(group);
     }
     ranks
+}
+
+impl Part {
+    /// Starts a reader of those of the columns `names` that the file has, with text as `text`.
+    pub(crate) fn reader(
+        &self,
+        names: &[&str],
+        text: &DataType,
+    ) -> Result<ParquetRecordBatchReaderBuilder<File>> {
+        let (file, footer) = self.open()?;
+        let options = ArrowReaderOptions::new().with_schema(with_text_as(footer.schema(), text));
+        let footer = ArrowReaderMetadata::try_new(Arc::clone(footer.metadata()), options)?;
+        let mask = ProjectionMask::columns(footer.parquet_schema(), names.iter().copied());
+        Ok(ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer).with_projection(mask))
+    }
+
+    pub(crate) fn unreadable(&self, cause: Error) -> Error {
+        unreadable(&self.path, cause)
+    }
+
+    fn open(&self) -> Result<(File, ArrowReaderMetadata)> {
+        let file = File::open(&self.path)?;
+        let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
+        let footer = ArrowReaderMetadata::load(&file, options)?;
+        Ok((file, footer))
+    }
 }
 
 impl RowGroup {
@@ -83,24 +120,18 @@ impl RowGroup {
     pub(crate) fn read(&self, names: &[&str]) -> Result<Columns> {
         self.read_batch(names)
             .and_then(|batch| Columns::checked(self.table, &batch, names))
-            .map_err(|cause| unreadable(&self.part, cause))
+            .map_err(|cause| self.part.unreadable(cause))
     }
 
     fn read_batch(&self, names: &[&str]) -> Result<RecordBatch> {
-        let (file, footer) = open(&self.part)?;
-        let options =
-            ArrowReaderOptions::new().with_schema(with_text_as(footer.schema(), &Text::arrow()));
-        let footer = ArrowReaderMetadata::try_new(Arc::clone(footer.metadata()), options)?;
+        let reader = self.part.reader(names, &Text::arrow())?;
         let changed = || anyhow!("it changed while it was being read");
-        let group = footer.metadata().row_groups().get(self.index);
+        let group = reader.metadata().row_groups().get(self.index);
         let rows = usize::try_from(group.ok_or_else(changed)?.num_rows())?;
-        let mask = ProjectionMask::columns(footer.parquet_schema(), names.iter().copied());
-        let mut reader = ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer)
+        let reader = reader
             .with_row_groups(vec![self.index])
-            .with_projection(mask)
-            .with_batch_size(rows)
-            .build()?;
-        Ok(reader.next().ok_or_else(changed)??)
+            .with_batch_size(rows);
+        Ok(reader.build()?.next().ok_or_else(changed)??)
     }
 }
 
@@ -113,14 +144,7 @@ pub(crate) fn with_text_as(schema: &Schema, text: &DataType) -> SchemaRef {
     Arc::new(Schema::new(fields.collect::<Vec<_>>()))
 }
 
-fn open(part: &Path) -> Result<(File, ArrowReaderMetadata)> {
-    let file = File::open(part)?;
-    let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
-    let footer = ArrowReaderMetadata::load(&file, options)?;
-    Ok((file, footer))
-}
-
-/// The paths in `folder`, sorted. An empty table has no folder.
+/// The paths in `folder`, sorted. An empty table may have no folder.
 fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     let listed: Result<Vec<_>, _> =
         fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());

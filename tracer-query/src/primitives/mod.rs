@@ -20,6 +20,7 @@ pub(crate) fn register(context: &SessionContext, trace: &Path, cache_bytes: usiz
     Ok(())
 }
 
-fn external(error: anyhow::Error) -> DataFusionError {
+/// Carries an error that is already worded for users through DataFusion.
+pub(crate) fn external(error: anyhow::Error) -> DataFusionError {
     DataFusionError::External(error.into())
 }

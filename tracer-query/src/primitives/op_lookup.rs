@@ -23,6 +23,8 @@ const COLUMNS: [&str; 3] = ["name", "kind", "status"];
 
 /// However large they are: the scans of one query each work in a group or two of their own.
 const LEAST_CACHED: usize = 8;
+/// However small they are: every call looks through them.
+const MOST_CACHED: usize = 256;
 
 pub(super) fn functions(trace: &Path, cache_bytes: usize) -> impl Iterator<Item = ScalarUDF> {
     let lookup = Arc::new(Mutex::new(Lookup {
@@ -70,12 +72,15 @@ impl Lookup {
 
         let groups = self.groups()?;
         let cached: Vec<usize> = self.cache.iter().map(|(index, _)| *index).collect();
-        let uncached = (0..groups.len()).filter(|index| !cached.contains(index));
-        for index in cached.iter().copied().chain(uncached) {
-            if wanted.is_empty() {
+        for (turn, index) in cached.iter().copied().chain(0..groups.len()).enumerate() {
+            let (Some(&(lowest, _)), Some(&(highest, _))) = (wanted.first(), wanted.last()) else {
                 break;
-            }
+            };
             let keys = &groups[index].keys;
+            let was_tried = || turn >= cached.len() && cached.contains(&index);
+            if *keys.end() < lowest || highest < *keys.start() || was_tried() {
+                continue;
+            }
             let from = wanted.partition_point(|(id, _)| id < keys.start());
             let to = wanted.partition_point(|(id, _)| id <= keys.end());
             if from >= to {
@@ -113,9 +118,7 @@ impl Lookup {
         let entry = match place.and_then(|place| self.cache.remove(place)) {
             Some(entry) => entry,
             None => {
-                while self.cache.len() >= LEAST_CACHED && self.bytes() > self.cache_bytes {
-                    self.cache.pop_back();
-                }
+                self.make_room();
                 (index, Ops::read(group)?)
             }
         };
@@ -123,8 +126,14 @@ impl Lookup {
         Ok(&self.cache[0].1)
     }
 
-    fn bytes(&self) -> usize {
-        self.cache.iter().map(|(_, ops)| ops.bytes()).sum()
+    fn make_room(&mut self) {
+        let mut bytes = 0;
+        let fitting = self.cache.iter().take_while(|(_, ops)| {
+            bytes += ops.bytes;
+            bytes <= self.cache_bytes
+        });
+        let kept = fitting.count().clamp(LEAST_CACHED, MOST_CACHED);
+        self.cache.truncate(kept);
     }
 }
 
@@ -135,6 +144,7 @@ struct Ops {
     labels: Vec<u32>,
     /// The distinct combinations of [`COLUMNS`].
     texts: [StringViewArray; 3],
+    bytes: usize,
 }
 
 impl Ops {
@@ -154,11 +164,18 @@ impl Ops {
             })
             .collect();
         rows.sort_unstable_by_key(|(id, _)| *id);
-        let (ids, labels) = rows.into_iter().unzip();
+        let (ids, labels): (Vec<_>, Vec<_>) = rows.into_iter().unzip();
         let texts = texts.map(|text| {
             StringViewArray::from_iter_values(first_rows.iter().map(|&row| text.get(row)))
         });
-        Ok(Self { ids, labels, texts })
+        let text_bytes: usize = texts.iter().map(Array::get_buffer_memory_size).sum();
+        let bytes = size_of_val(&ids[..]) + size_of_val(&labels[..]) + text_bytes;
+        Ok(Self {
+            ids,
+            labels,
+            texts,
+            bytes,
+        })
     }
 
     /// The first place from `at` on whose id is at least `id`. It is usually close.
@@ -169,10 +186,5 @@ impl Ops {
             reach *= 2;
         }
         at + rest[..reach.min(rest.len())].partition_point(|&other| other < id)
-    }
-
-    fn bytes(&self) -> usize {
-        let texts: usize = self.texts.iter().map(Array::get_buffer_memory_size).sum();
-        size_of_val(&self.ids[..]) + size_of_val(&self.labels[..]) + texts
     }
 }

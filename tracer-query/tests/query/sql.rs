@@ -9,7 +9,7 @@ use serde_json::json;
 use tracer_query::{Format, Trace};
 use tracer_store::{Manifest, Table};
 
-use crate::fixture::{Fixture, With, kernel, op};
+use crate::fixture::{Fixture, op};
 
 #[test]
 fn every_table_and_view_of_an_empty_trace_can_be_read() {
@@ -143,25 +143,22 @@ fn a_closed_pipe_is_reported_as_such() {
 
 #[test]
 fn a_join_larger_than_memory_spills() {
-    const ROWS: i64 = 300_000;
     let fixture = Fixture::new();
-    let name = "a name that is long enough to take up some room";
-    fixture.add(Table::Ops, (0..ROWS).map(|id| op(id, name, id, 1)));
-    let launched = |id| kernel(id, "k", id, 2).with(json!({"op_id": id}));
-    fixture.add(Table::Kernels, (0..ROWS).map(launched));
-    let trace = fixture.open().with_memory_limit(12 << 20);
-    let run = |query: &str| {
-        let mut out = Vec::new();
-        trace.sql(query, Format::Csv, &mut out).map(|()| out)
+    let run = |megabytes: usize, query: &str| {
+        let (trace, mut out) = (
+            fixture.open().with_memory_limit(megabytes << 20),
+            Vec::new(),
+        );
+        let result = trace.sql(query, Format::Csv, &mut out);
+        result.map(|()| String::from_utf8(out).unwrap())
     };
-    let join = "SELECT sum(k.dur_ns + o.dur_ns + k.start_ns - o.start_ns) AS total,
-                       count(DISTINCT concat(o.name, k.name, o.kind, k.origin)) AS names
-                FROM kernels k JOIN ops o ON o.id = k.op_id";
-    assert_eq!(run(join).unwrap(), b"total,names\n900000,1\n");
+    let join = "SELECT count(*) AS n FROM range(3000000) a
+                JOIN range(3000000) b ON a.value * 1000 = b.value * 2000";
+    assert_eq!(run(48, join).unwrap(), "n\n1500000\n");
+    let plan = run(48, &format!("EXPLAIN ANALYZE {join}")).unwrap();
+    assert!(plan.contains("SortMergeJoin"), "{plan}");
 
-    let unspillable = run("SELECT length(string_agg(name, ',')) FROM ops").unwrap_err();
-    assert!(
-        unspillable.to_string().contains("narrow it"),
-        "{unspillable}"
-    );
+    let unspillable = "SELECT length(string_agg(repeat('x', value % 99), ',')) FROM range(300000)";
+    let error = run(4, unspillable).unwrap_err();
+    assert!(error.to_string().contains("narrow it"), "{error}");
 }

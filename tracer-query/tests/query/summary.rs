@@ -114,6 +114,16 @@ fn it_stays_a_page_whatever_the_trace_holds() {
 }
 
 #[test]
+fn a_damaged_part_is_an_error_and_not_a_smaller_total() {
+    let trace = Fixture::new();
+    trace.add(Table::Steps, [step(0, 0, MS)]);
+    let part = trace.add(Table::Steps, [step(1, MS, MS)]);
+    std::fs::write(&part, "cut short").unwrap();
+    let error = trace.open().summary().unwrap_err().to_string();
+    assert!(error.contains(part.to_str().unwrap()), "{error}");
+}
+
+#[test]
 fn the_next_commands_work_as_typed() {
     let names: [&[u8]; 4] = [b"plain", b"it's $HOME `x`", b"-a\nb\x1b", b"\xff\\"];
     for name in names {
