@@ -4,6 +4,7 @@
 //! [`writer`] stores. A [`Recorder`] ties the three together for a live capture.
 
 pub mod coverage;
+pub mod demangle;
 mod error;
 pub mod event;
 pub mod join;

@@ -4,7 +4,6 @@
 //! and `lanes` where it goes, `arrows` what it is linked to, and `events` writes it down.
 
 mod arrows;
-mod demangle;
 mod events;
 mod lanes;
 mod slices;

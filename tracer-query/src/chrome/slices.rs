@@ -6,7 +6,6 @@ use std::io::{self, Write};
 use datafusion::arrow::array::{Array, Int64Array};
 use tracer_store::Table;
 
-use super::demangle::demangled;
 use super::events::json;
 use crate::parts::{Columns, Decode, Text};
 
@@ -97,7 +96,14 @@ impl Decode for Slices {
 
     fn decode(columns: &Columns) -> Self {
         let names = columns.text("name");
-        let shown = |name: Option<&str>| json(demangled(name.unwrap_or_default()));
+        let shown = |name: Option<&str>| {
+            let name = name.unwrap_or_default();
+            json(
+                tracer_store::demangle::demangle(name)
+                    .as_deref()
+                    .unwrap_or(name),
+            )
+        };
         Self {
             table: columns.table,
             ids: columns.integers("id"),

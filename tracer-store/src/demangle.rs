@@ -1,0 +1,35 @@
+//! Demangles C++ names, within limits.
+
+use std::fmt;
+
+use cpp_demangle::{BorrowedSymbol, DemangleOptions, ParseOptions};
+
+/// PyTorch's kernels nest templates deeper than cpp_demangle's default allows.
+const MAX_DEMANGLE_DEPTH: u32 = 256;
+/// A short mangled name can expand without limit.
+const MAX_DEMANGLED_BYTES: usize = 16 << 10;
+
+/// `None` for a name that is not mangled, or expands too far.
+pub fn demangle(name: &str) -> Option<String> {
+    // Without this, a kernel named `f` would become `float`.
+    if !name.starts_with("_Z") || name.len() > MAX_DEMANGLED_BYTES {
+        return None;
+    }
+    let parse = ParseOptions::default().recursion_limit(MAX_DEMANGLE_DEPTH);
+    let print = DemangleOptions::new().recursion_limit(MAX_DEMANGLE_DEPTH);
+    let symbol = BorrowedSymbol::new_with_options(name.as_bytes(), &parse).ok()?;
+    let mut text = Bounded(String::new());
+    symbol.structured_demangle(&mut text, &print).ok()?;
+    Some(text.0)
+}
+
+struct Bounded(String);
+
+impl fmt::Write for Bounded {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        if self.0.len() + text.len() > MAX_DEMANGLED_BYTES {
+            return Err(fmt::Error);
+        }
+        self.0.write_str(text)
+    }
+}
