@@ -37,7 +37,7 @@ def measure(systrace: Systrace, workload: Workload, count: int, seconds: float) 
     with experiment(systrace, workload, VARIANTS) as bench:
         rounds = []
         for number in range(count):
-            rounds.append(bench.round(number, seconds))
+            rounds.append(bench.round(seconds))
             shares = ", ".join(f"{v.name} {rounds[-1][v.name].added:+.0%}" for v in VARIANTS)
             print(f"round {number + 1} of {count}: {shares}", file=sys.stderr)
 

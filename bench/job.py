@@ -100,20 +100,31 @@ class Job:
 
     @contextmanager
     def training(
-        self, profiler: Mapping[str, bool] | None = None, export: Path | None = None
+        self,
+        profiler: Mapping[str, bool] | None = None,
+        export: Path | None = None,
+        freely: bool = True,
     ) -> Iterator[Run]:
-        """Trains for the length of the block, and then fills in the `Run`.
+        """Trains for the length of the block, freely or by `take_turn`, then fills in the `Run`.
 
         With `profiler` options, torch.profiler starts before the first step and stops after the
         last, so neither its start nor its processing is timed.
         """
         self.wait_until_warm()
-        self._send({"profiler": profiler, "export": export and str(export)})
+        self._send({"profiler": profiler, "export": export and str(export), "freely": freely})
         self._receive()
         run = Run()
         yield run
         self._send({})
         vars(run).update(self._receive())
+
+    def take_turn(self, steps: int) -> list[int]:
+        """Runs some steps, and returns their durations."""
+        self._send({"steps": steps})
+        return [took for _, took in self._receive()["steps"]]
+
+    def threads(self) -> set[int]:
+        return {int(tid) for tid in os.listdir(f"/proc/{self.pid}/task")}
 
     def train(
         self, seconds: float, profiler: Mapping[str, bool] | None = None, export: Path | None = None

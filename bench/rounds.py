@@ -1,9 +1,9 @@
 """Interleaved, paired timing.
 
 Each variant has a process to itself: torch.profiler keeps CUPTI's only subscription once it has
-run, and a cost that one tracer leaves behind must not be charged to another. Processes differ in
-speed and machines drift, so each window is compared with untraced steps of the same process,
-taken just before and just after it.
+run, and a cost that one tracer leaves behind must not be charged to another. The processes take
+turns with a yardstick that is never traced, which cancels the machine's drift. They also differ in
+speed, so each is measured against the yardstick untraced, just before and just after its window.
 """
 
 import tempfile
@@ -17,13 +17,16 @@ from bench.failure import Failure, require
 from bench.job import Job
 from bench.plan import Profiled, Traced, Variant, Workload
 from bench.systrace import Capture, Systrace
+from bench.turns import Turns
+
+YARDSTICK = "yardstick"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Window:
     """One variant's timed steps, and what it recorded."""
 
-    step_ms: float
+    step_ms: float = 0
     kernels_per_step: float = 0
     capture: Capture | None = None
     contents: Contents | None = None
@@ -46,13 +49,22 @@ Round = dict[str, Sample]  # By the variant's name.
 class Experiment:
     systrace: Systrace
     variants: Sequence[Variant]
-    jobs: dict[str, Job]
+    jobs: dict[str, Job]  # By the variant's name, and the yardstick.
+    turns: Turns
 
-    def round(self, number: int, seconds: float) -> Round:
-        # Rotated, so that no variant always runs in the same place.
-        first = number % len(self.variants)
-        order = [*self.variants[first:], *self.variants[:first]]
-        samples = {variant.name: self.sample(variant, seconds) for variant in order}
+    def round(self, seconds: float) -> Round:
+        before = self.untraced(seconds / 2)
+        with ExitStack() as stack:
+            stack.enter_context(self.jobs[YARDSTICK].training(freely=False))
+            tools = {each.name: stack.enter_context(self.tool(each)) for each in self.variants}
+            timed = self.turns.take(seconds)
+        after = self.untraced(seconds / 2)
+
+        samples = {}
+        for name, window in tools.items():
+            relative = (before[name] + after[name]) / (before[YARDSTICK] + after[YARDSTICK])
+            window.step_ms = timed[name]
+            samples[name] = Sample(relative * timed[YARDSTICK], window)
         for variant in self.variants:
             if isinstance(variant, Traced):
                 ours = samples[variant.name].window.kernels_per_step
@@ -63,18 +75,31 @@ class Experiment:
                 )
         return samples
 
-    def sample(self, variant: Variant, seconds: float) -> Sample:
-        job = self.jobs[variant.name]
-        before = job.train(seconds / 2).step_ms()
+    def untraced(self, seconds: float) -> dict[str, float]:
+        with ExitStack() as stack:
+            for job in self.jobs.values():
+                stack.enter_context(job.training(freely=False))
+            return self.turns.take(seconds)
+
+    @contextmanager
+    def tool(self, variant: Variant) -> Iterator[Window]:
+        """Has the variant's tool on for the block, and then checks what it recorded."""
+        job, window = self.jobs[variant.name], Window()
         if isinstance(variant, Traced):
-            with scratch_path("trace") as trace:
-                window = traced_window(self.systrace, job, seconds, trace, variant.options)
+            with scratch_path("trace") as trace, job.training(freely=False):
+                with self.systrace.attached(job.pid, trace, variant.options) as window.capture:
+                    yield window
+                window.contents = audit(self.systrace, trace, job.workload.device)
+                window.kernels_per_step = window.contents.kernels_per_step
         elif isinstance(variant, Profiled):
-            window = profiled_window(job, seconds, variant)
+            with job.training(variant.options, freely=False) as run:
+                yield window
+            require(run.ops, f"{variant.name} recorded no ops")
+            require(run.kernels or job.workload.device != "cuda", f"{variant.name} saw no kernels")
+            window.kernels_per_step = run.kernels / len(run.steps)
         else:
-            window = Window(job.train(seconds).step_ms())
-        after = job.train(seconds / 2).step_ms()
-        return Sample((before + after) / 2, window)
+            with job.training(freely=False):
+                yield window
 
 
 @contextmanager
@@ -82,23 +107,17 @@ def experiment(
     systrace: Systrace, workload: Workload, variants: Sequence[Variant]
 ) -> Iterator[Experiment]:
     with ExitStack() as stack:
-        jobs = {variant.name: stack.enter_context(Job(workload)) for variant in variants}
+        names = [YARDSTICK, *(variant.name for variant in variants)]
+        jobs = {name: stack.enter_context(Job(workload)) for name in names}
         for job in jobs.values():
             job.wait_until_warm()
-        yield Experiment(systrace, variants, jobs)
+        yield Experiment(systrace, variants, jobs, Turns(jobs))
 
 
 @contextmanager
 def scratch_path(name: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="systrace-") as folder:
         yield Path(folder, name)
-
-
-def profiled_window(job: Job, seconds: float, variant: Profiled) -> Window:
-    run = job.train(seconds, variant.options)
-    require(run.ops, f"{variant.name} recorded no ops")
-    require(run.kernels or job.workload.device != "cuda", f"{variant.name} recorded no kernels")
-    return Window(run.step_ms(), run.kernels / len(run.steps))
 
 
 def traced_window(

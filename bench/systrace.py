@@ -2,10 +2,12 @@
 
 import json
 import os
+import signal
 import subprocess
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,13 +24,13 @@ class Refusal(Failure):
     """systrace exited by itself without recording."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Capture:
-    opened_ns: int
-    seconds_to_open: float
-    cpu_share: float  # Of one core, while the window was open.
-    peak_rss_mb: float  # From start to exit, so with the summary and mapped files.
-    stderr: str
+    opened_ns: int = 0
+    seconds_to_open: float = 0
+    cpu_share: float = 0  # Of one core, while the window was open.
+    peak_rss_mb: float = 0  # From start to exit, so with the summary and mapped files.
+    stderr: str = ""
 
 
 @dataclass(frozen=True)
@@ -36,21 +38,35 @@ class Systrace:
     binary: Path
 
     def attach(self, pid: int, seconds: float, trace: Path, options: Sequence[str] = ()) -> Capture:
-        duration = f"{round(seconds * 1000)}ms"
-        arguments = ["--pid", str(pid), "--duration", duration, *options, "-o", str(trace)]
-        began = time.perf_counter()
+        with self.attached(pid, trace, options) as capture:
+            time.sleep(seconds)
+        return capture
+
+    @contextmanager
+    def attached(self, pid: int, trace: Path, options: Sequence[str] = ()) -> Iterator[Capture]:
+        """Records for the length of the block, and then fills in the `Capture`."""
+        capture, began = Capture(), time.perf_counter()
         with subprocess.Popen(
-            [str(self.binary), *arguments],
+            [str(self.binary), "--pid", str(pid), *options, "-o", str(trace)],
             env=off_the_simulator(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             errors="replace",
         ) as process:
-            watchdog = threading.Timer(seconds + HANG_SECONDS, process.kill)
+            watchdog = threading.Timer(HANG_SECONDS, process.kill)
             watchdog.start()
             try:
-                return watch(process, began, seconds)
+                wait_until_recording(process, capture)
+                opened, cpu = time.perf_counter(), cpu_seconds(process.pid)
+                capture.opened_ns, capture.seconds_to_open = time.time_ns(), opened - began
+                yield capture
+                cpu = cpu_seconds(process.pid) - cpu
+                capture.cpu_share = cpu / (time.perf_counter() - opened)
+                interrupt(process, capture)
+            except Failure as failure:
+                failure.stderr += capture.stderr
+                raise
             finally:
                 watchdog.cancel()
                 process.kill()
@@ -83,30 +99,24 @@ class Systrace:
         return rows
 
 
-def watch(process: "subprocess.Popen[str]", began: float, seconds: float) -> Capture:
+def wait_until_recording(process: "subprocess.Popen[str]", capture: Capture) -> None:
     assert process.stderr
-    said = ""
-    try:
-        for line in process.stderr:
-            said += line
-            if line.startswith(WINDOW_OPENS):
-                break
-        else:
-            kind = Failure if process.wait() < 0 else Refusal
-            raise kind(f"systrace ended with status {process.returncode} before it recorded")
-        opened_ns, opened, cpu = time.time_ns(), time.perf_counter(), cpu_seconds(process.pid)
-        # Stop short of the end, where the detach and the summary would be counted.
-        time.sleep(0.9 * seconds)
-        cpu_share = (cpu_seconds(process.pid) - cpu) / (time.perf_counter() - opened)
-        for line in process.stderr:
-            said += line
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        require(process.returncode == 0, f"systrace ended with status {process.returncode}")
-    except Failure as failure:
-        failure.stderr += said
-        raise
-    return Capture(opened_ns, opened - began, cpu_share, usage.ru_maxrss * 1024 / 1e6, said)
+    for line in process.stderr:
+        capture.stderr += line
+        if line.startswith(WINDOW_OPENS):
+            return
+    kind = Failure if process.wait() < 0 else Refusal
+    raise kind(f"systrace ended with status {process.returncode} before it recorded")
+
+
+def interrupt(process: "subprocess.Popen[str]", capture: Capture) -> None:
+    assert process.stderr
+    os.kill(process.pid, signal.SIGINT)
+    capture.stderr += process.stderr.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    require(process.returncode == 0, f"systrace ended with status {process.returncode}")
+    capture.peak_rss_mb = usage.ru_maxrss * 1024 / 1e6
 
 
 def cpu_seconds(pid: int) -> float:

@@ -1,8 +1,8 @@
 """The job's own process: `python -m bench.worker MODEL DEVICE`.
 
-It is driven by lines of JSON (see job.py): a request starts it training, and the next line stops
-it and fetches the times. In between it sleeps, so that other jobs have the machine, and it exits
-when its input closes.
+It is driven by lines of JSON (see job.py). A request starts a run, and an empty one stops it and
+fetches the times. During a run it trains either freely or for as many steps as it is asked.
+Otherwise it sleeps, so that other jobs have the machine, and it exits when its input closes.
 """
 
 import gc
@@ -38,29 +38,34 @@ class Worker:
         while line := self.requests.readline():
             request = json.loads(line)
             if request["profiler"] is None:
-                self.reply({"steps": self.train()})
+                self.reply({"steps": self.train(request["freely"])})
             else:
-                self.reply(self.train_profiled(request["profiler"], request["export"]))
+                self.reply(self.train_profiled(request))
 
-    def train(self) -> list[tuple[int, int]]:
-        """Returns each step's start, on the trace's clock, and its duration."""
+    def train(self, freely: bool) -> list[tuple[int, int]]:
         self.reply({})
         steps = []
-        while not select.select([self.requests], [], [], 0)[0]:
-            start, counter = time.time_ns(), time.perf_counter_ns()
-            self.step()
-            steps.append((start, time.perf_counter_ns() - counter))
-        self.requests.readline()
+        while freely and not select.select([self.requests], [], [], 0)[0]:
+            steps.append(self.timed_step())
+        while turn := json.loads(self.requests.readline()):
+            steps += [self.timed_step() for _ in range(turn["steps"])]
+            self.reply({"steps": steps[-turn["steps"] :]})
         return steps
 
-    def train_profiled(self, options: dict[str, Any], export: str | None) -> dict[str, Any]:
+    def timed_step(self) -> tuple[int, int]:
+        """The step's start, on the trace's clock, and its duration."""
+        start, counter = time.time_ns(), time.perf_counter_ns()
+        self.step()
+        return start, time.perf_counter_ns() - counter
+
+    def train_profiled(self, request: dict[str, Any]) -> dict[str, Any]:
         activities = [ProfilerActivity.CPU]
         if self.device == "cuda":
             activities.append(ProfilerActivity.CUDA)
-        with profile(activities=activities, **options) as profiler:
-            steps = self.train()
-        if export:
-            profiler.export_chrome_trace(export)
+        with profile(activities=activities, **request["profiler"]) as profiler:
+            steps = self.train(request["freely"])
+        if request["export"]:
+            profiler.export_chrome_trace(request["export"])
         return {"steps": steps, **count_events(profiler)}
 
     def reply(self, message: dict[str, Any]) -> None:

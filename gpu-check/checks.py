@@ -13,8 +13,8 @@ from bench.audit import LEAST_ATTRIBUTED, audit
 from bench.bootstrap import median_of
 from bench.failure import require
 from bench.job import Job
-from bench.plan import PROFILER, SYSTRACE, TRANSFORMER, UNTRACED, VARIANTS
-from bench.rounds import experiment, scratch_path, traced_window
+from bench.plan import PROFILER, SYSTRACE, TRANSFORMER, VARIANTS
+from bench.rounds import YARDSTICK, experiment, scratch_path, traced_window
 from bench.systrace import Systrace
 
 WINDOW_SECONDS = 1.0
@@ -94,7 +94,7 @@ def kernel_to_op(context: Context) -> None:
 def inflation(context: Context) -> None:
     """The benchmark: the step time that systrace adds, beside torch.profiler."""
     with experiment(context.systrace, TRANSFORMER, VARIANTS) as bench:
-        rounds = [bench.round(number, WINDOW_SECONDS / 2) for number in context.rounds(20)]
+        rounds = [bench.round(WINDOW_SECONDS / 2) for _ in context.rounds(20)]
     for variant in VARIANTS:
         context.figures[variant.name] = {
             "added": asdict(median_of(report.added(rounds, variant))),
@@ -110,15 +110,12 @@ def inflation(context: Context) -> None:
 
 def after_detach(context: Context) -> None:
     """Step time returns to what it was. A job that is never traced cancels the machine's drift."""
-    with experiment(context.systrace, TRANSFORMER, [UNTRACED, SYSTRACE]) as bench:
-        traced, control = bench.jobs[SYSTRACE.name], bench.jobs[UNTRACED.name]
+    with experiment(context.systrace, TRANSFORMER, [SYSTRACE]) as bench:
+        traced = bench.jobs[SYSTRACE.name]
 
         def relative_times() -> list[float]:
-            seconds = WINDOW_SECONDS / 4
-            return [
-                traced.train(seconds).step_ms() / control.train(seconds).step_ms()
-                for _ in context.rounds(15)
-            ]
+            timed = [bench.untraced(WINDOW_SECONDS / 4) for _ in context.rounds(15)]
+            return [each[SYSTRACE.name] / each[YARDSTICK] for each in timed]
 
         before = relative_times()
         with traced.training(), scratch_path("trace") as trace:
