@@ -11,8 +11,8 @@ from statistics import fmean
 
 from bench.job import Job
 
-# The first step of a turn runs on another job's caches, and is not counted.
-TURN_STEPS = 3
+# The first steps of a turn run on another job's caches, and are not counted.
+TURN_STEPS, COLD_STEPS = 7, 2
 
 
 class Turns:
@@ -29,7 +29,7 @@ class Turns:
         end = time.monotonic() + seconds * len(names)
         while time.monotonic() < end:
             for name in names:
-                durations[name] += self._jobs[name].take_turn(TURN_STEPS)[1:]
+                durations[name] += self._jobs[name].take_turn(TURN_STEPS)[COLD_STEPS:]
             names = [*names[1:], names[0]]
         return {name: fmean(each) / 1e6 for name, each in durations.items()}
 

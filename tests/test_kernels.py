@@ -4,6 +4,7 @@ import re
 
 import pytest
 from harness import gpu, systrace
+from harness.process import wait_until
 from harness.profile import skipped_ops
 from harness.trace import Trace, during, times
 
@@ -29,7 +30,8 @@ def test_no_skipped_op_launches_work_itself(gpu_profile):
     work = gpu_profile.of("kernel", "gpu_memcpy", "gpu_memset")
     owners = {gpu_profile.owner(each)["name"] for each in work}
     assert len(owners) > 20
-    assert not owners & skipped_ops()
+    # That one is skipped on the CPU only.
+    assert owners & skipped_ops() == {"aten::_local_scalar_dense"}
 
 
 def test_every_kernel_that_ran_is_in_the_trace(capture):
@@ -49,6 +51,16 @@ def test_kernels_have_their_call_and_op(capture):
 def test_ops_and_calls_agree_with_the_profiler(capture, gpu_profile):
     trace, log = capture
     assert trace.kernels(log) == times(len(log), gpu_profile.kernels())
+
+
+def test_they_still_agree_once_cupti_has_relieved_the_launch_probes(gpu_job, gpu_profile, trace):
+    gpu_job.load("device.train")
+    gpu_job.spin()
+    with systrace.attach(gpu_job.pid, trace):
+        wait_until(lambda: trace.count("kernels") > 0, "CUPTI's records have been stored")
+        log = gpu_job.run(20)
+    assert trace.kernels(log) == times(len(log), gpu_profile.kernels())
+    assert trace.losses() == []
 
 
 def test_launches_that_bypass_the_runtime_are_among_them(capture):

@@ -7,7 +7,7 @@ use core::sync::atomic::{AtomicU64, Ordering};
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{BPF_RB_NO_WAKEUP, bpf_pidns_info};
-use aya_ebpf::helpers::{bpf_probe_read_user, generated as helpers};
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_user, generated as helpers};
 use aya_ebpf::macros::{map, uprobe};
 use aya_ebpf::maps::{Array, LruHashMap, RingBuf};
 use aya_ebpf::programs::ProbeContext;
@@ -38,6 +38,9 @@ struct RangeRequest {
 
 /// A `RecordFunction` this close above the stack pointer is a C++ guard, not a user's range.
 const GUARD_REACH: u64 = 64 << 10;
+
+/// The kernel's fixed inode number for it. Ids in it are cheaper to read.
+const ROOT_PID_NAMESPACE: u64 = 0xefff_fffc;
 
 #[uprobe]
 pub fn on_hit(context: ProbeContext) -> u32 {
@@ -100,6 +103,10 @@ fn record(context: &ProbeContext) -> Option<()> {
 #[inline(always)]
 fn recorded_thread() -> Option<u32> {
     let settings = SETTINGS.get(0)?;
+    if settings.namespace_inode == ROOT_PID_NAMESPACE {
+        let ids = bpf_get_current_pid_tgid();
+        return (ids >> 32 == settings.recorded_pid).then_some(ids as u32);
+    }
     let mut ids = bpf_pidns_info { pid: 0, tgid: 0 };
     // SAFETY: the size is that of `ids`.
     let failed = unsafe {

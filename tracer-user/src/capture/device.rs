@@ -4,9 +4,10 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::{Result, anyhow};
 use tracer_store::Source;
-use tracer_store::event::DeviceEvent;
+use tracer_store::event::{ApiCall, CallClass, DeviceEvent};
 
 use super::ledger::Ledger;
+use super::relief::Relief;
 use crate::sidecar::{Sidecar, State};
 
 const LOSS_SOURCE: &str = "cupti";
@@ -79,7 +80,7 @@ impl Device {
     }
 
     /// Returns whether there were records, in which case there may be more.
-    pub fn poll(&mut self, ledger: &mut Ledger) -> bool {
+    pub fn poll(&mut self, ledger: &mut Ledger, relief: &mut Relief) -> bool {
         self.finish_injection(ledger);
         let Stage::Connected(sidecar, state) = &mut self.stage else {
             return false;
@@ -103,7 +104,17 @@ impl Device {
                 self.step_ns = step_ns;
             }
             for event in self.events.drain(..) {
-                ledger.recorder.device(undo_step(event, step_ns));
+                let event = undo_step(event, step_ns);
+                if let DeviceEvent::Api(
+                    call @ ApiCall {
+                        class: CallClass::Launch,
+                        ..
+                    },
+                ) = &event
+                {
+                    relief.saw_record(call);
+                }
+                ledger.recorder.device(event);
             }
             return true;
         }

@@ -4,6 +4,7 @@ mod console;
 mod device;
 mod interrupt;
 mod ledger;
+mod relief;
 mod session;
 mod watch;
 

@@ -9,6 +9,7 @@ use tracer_store::Source;
 use super::device::Device;
 use super::interrupt::Interrupt;
 use super::ledger::Ledger;
+use super::relief::Relief;
 use super::watch::{Found, Watcher};
 use crate::clock::Window;
 use crate::job::{Job, Library, LibraryKind, pid_options};
@@ -29,6 +30,7 @@ pub struct Session {
     ledger: Ledger,
     probes: Option<Probes>,
     device: Device,
+    relief: Relief,
     window: Window,
     job_exited: bool,
     /// Descendants with libtorch or CUDA, as last seen while the job itself showed no training.
@@ -52,6 +54,7 @@ impl Session {
             ledger,
             probes: probes.ok(),
             device,
+            relief: Relief::default(),
             window: Window {
                 start_ns: i64::MAX,
                 end_ns: i64::MAX,
@@ -116,6 +119,7 @@ impl Session {
                 self.adopt(found);
             }
             let now_ns = self.ledger.clock.now();
+            self.arrange_probes(now_ns);
             if now_ns > next_search_ns {
                 next_search_ns = now_ns + SEARCH_NS;
                 self.look_for_workers();
@@ -196,6 +200,19 @@ impl Session {
         self.ledger.recorder.discard();
     }
 
+    fn arrange_probes(&mut self, now_ns: i64) {
+        let has_losses = self.ledger.recorder.progress().lost > 0;
+        let launches = self.relief.needs_probes(now_ns, has_losses);
+        if let Some(Err(error)) = self.probes.as_mut().map(|probes| probes.arrange(launches))
+            && !self.job.exits_within(Duration::ZERO)
+        {
+            self.ledger.warn(
+                Source::CudaCalls,
+                &format!("launches are no longer probed: {error:#}"),
+            );
+        }
+    }
+
     /// A launcher such as torchrun imports torch too, so only its silence gives it away.
     fn look_for_workers(&mut self) {
         let recorded = self.ledger.recorder.progress();
@@ -227,15 +244,13 @@ impl Session {
             return;
         };
         let source = match library.kind {
-            LibraryKind::Torch | LibraryKind::TorchBindings | LibraryKind::CxxRuntime => {
-                Source::Ops
-            }
             LibraryKind::CudaRuntime | LibraryKind::CudaDriver => Source::CudaCalls,
+            _ => Source::Ops,
         };
         let attached = planned.and_then(|(file, plan)| {
             let names = self.ledger.recorder.names();
             probes
-                .attach(&self.job, &file, &plan, names)
+                .attach(&self.job, file, &plan, names)
                 .context("the kernel refused")?;
             Ok(plan)
         });
@@ -262,14 +277,16 @@ impl Session {
         let ledger = &mut self.ledger;
         let (mut watermark_ns, mut more) = (ledger.clock.now(), false);
         if let Some(probes) = &mut self.probes {
-            let drained = probes.drain(&ledger.clock, self.window, &mut ledger.recorder)?;
+            let on_launch = |tid, time_ns| self.relief.saw_hit(tid, time_ns);
+            let drained =
+                probes.drain(&ledger.clock, self.window, &mut ledger.recorder, on_launch)?;
             (watermark_ns, more) = (drained.watermark_ns, drained.more);
             drained
                 .gap
                 .into_iter()
                 .for_each(|gap| ledger.probes_missed(gap));
         }
-        more |= self.device.poll(ledger);
+        more |= self.device.poll(ledger, &mut self.relief);
         ledger.recorder.advance(watermark_ns)?;
         let exited_before = self.job_exited;
         self.job_exited = self

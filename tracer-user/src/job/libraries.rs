@@ -16,6 +16,7 @@ pub enum LibraryKind {
     CxxRuntime,
     /// It has its own copy of the boxed dispatch, which may stand in for libtorch's.
     TorchBindings,
+    TorchCuda,
     Torch,
     CudaDriver,
     CudaRuntime,
@@ -24,7 +25,7 @@ pub enum LibraryKind {
 impl LibraryKind {
     /// Whether a job with this library has anything to record.
     pub fn is_traceable(self) -> bool {
-        !matches!(self, Self::CxxRuntime | Self::TorchBindings)
+        matches!(self, Self::Torch | Self::CudaDriver | Self::CudaRuntime)
     }
 
     pub fn of(path: &Path) -> Option<Self> {
@@ -36,6 +37,7 @@ impl LibraryKind {
         Some(match stem {
             b"libtorch_cpu" => Self::Torch,
             b"libtorch_python" => Self::TorchBindings,
+            b"libtorch_cuda" => Self::TorchCuda,
             b"libcudart" => Self::CudaRuntime,
             b"libcuda" => Self::CudaDriver,
             b"libstdc++" | b"libc++abi" => Self::CxxRuntime,

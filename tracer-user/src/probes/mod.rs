@@ -1,25 +1,28 @@
 //! The eBPF half of a capture: plans sites, attaches to them, and reads their hits.
 
 mod frames;
+mod groups;
 mod multi;
 mod operators;
 pub mod plan;
 mod program;
 mod ranges;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
-use std::thread::{self, JoinHandle};
+use std::sync::Arc;
 
 use anyhow::Result;
 use tracer_common::probe::{Cookie, Hit, Tag};
 use tracer_store::Recorder;
-use tracer_store::event::{CallClass, HostEvent};
+use tracer_store::event::{CallClass, HostEvent, Tid};
 use tracer_store::names::Names;
 
 use self::frames::{Frames, Sink};
-use self::plan::{Plan, Role, Scope};
-use self::program::{Link, Program};
+use self::groups::{Group, Groups};
+use self::plan::{Plan, Scope};
+use self::program::Program;
 use crate::clock::{Clock, Window};
 use crate::job::{Job, Namespace};
 
@@ -42,10 +45,8 @@ pub struct Drained {
 pub struct Probes {
     program: Program,
     frames: Frames,
-    links: Vec<Link>,
-    /// These go once the driver's probes are seen to cover them, for one trap a launch.
-    runtime_launch_links: Vec<Link>,
-    closing: Vec<JoinHandle<()>>,
+    groups: Groups,
+    pid: u32,
     /// Dropped hits in all, and those before the latest hit that was read.
     dropped: u64,
     dropped_before: u64,
@@ -57,9 +58,8 @@ impl Probes {
         Ok(Self {
             program: Program::load(force_single_links)?,
             frames: Frames::default(),
-            links: Vec::new(),
-            runtime_launch_links: Vec::new(),
-            closing: Vec::new(),
+            groups: Groups::default(),
+            pid: 0,
             dropped: 0,
             dropped_before: 0,
             latest_ns: 0,
@@ -74,34 +74,34 @@ impl Probes {
         }
     }
 
-    pub fn attach(&mut self, job: &Job, file: &File, plan: &Plan, names: &mut Names) -> Result<()> {
-        let (mut lasting, mut runtime_launches) = (Vec::new(), Vec::new());
+    pub fn attach(&mut self, job: &Job, file: File, plan: &Plan, names: &mut Names) -> Result<()> {
+        let mut groups = BTreeMap::<Group, Vec<_>>::new();
         for function in &plan.functions {
-            let number = self
-                .frames
-                .add_function(function.role.map_name(|it| names.intern(it)));
-            let sites = match function.role {
-                Role::Call {
-                    class: CallClass::Launch,
-                    is_driver: false,
-                    ..
-                } => &mut runtime_launches,
-                _ => &mut lasting,
-            };
-            sites.extend(function.sites.iter().map(|site| {
+            let role = function.role.map_name(|name| names.intern(name));
+            let number = self.frames.add_function(role);
+            let sites = function.sites.iter().map(|site| {
                 let cookie = Cookie::new(Tag::new(site.action, number), site.condition);
                 (site.file_offset, cookie)
-            }));
+            });
+            groups.entry(Group::of(&role)).or_default().extend(sites);
         }
-        for (sites, links) in [
-            (lasting, &mut self.links),
-            (runtime_launches, &mut self.runtime_launch_links),
-        ] {
-            if !sites.is_empty() {
-                links.extend(self.program.attach(file, &sites, job.pid())?);
-            }
+        let file = Arc::new(file);
+        for (group, sites) in groups {
+            self.groups.add(group, Arc::clone(&file), sites);
         }
-        Ok(())
+        self.pid = job.pid();
+        self.arrange(true)
+    }
+
+    /// A launch takes at most one trap, once the driver's probes are known to see them all.
+    pub fn arrange(&mut self, launches: bool) -> Result<()> {
+        let runtime_launches = launches && !self.frames.driver_sees_launches();
+        self.groups
+            .arrange(&mut self.program, self.pid, |group| match group {
+                Group::Lasting => true,
+                Group::DriverLaunches => launches,
+                Group::RuntimeLaunches => runtime_launches,
+            })
     }
 
     pub fn start(&mut self, job: Namespace) -> Result<()> {
@@ -111,7 +111,7 @@ impl Probes {
     /// Stops recording, and starts to remove the probes.
     pub fn stop(&mut self) -> Result<()> {
         let stopped = self.program.record(None);
-        self.close_all();
+        self.groups.close(|_| true);
         stopped
     }
 
@@ -120,33 +120,36 @@ impl Probes {
         clock: &Clock,
         window: Window,
         recorder: &mut Recorder,
+        on_launch: impl FnMut(Tid, i64),
     ) -> Result<Drained> {
+        let out = &mut Output {
+            recorder,
+            on_launch,
+        };
         let (now_ns, mut count, mut gap) = (clock.now(), 0, None::<Range<i64>>);
         let emptied = self.program.drain(HITS_A_DRAIN, |record| {
             count += 1;
             let Some((hit, name)) = record.split_at_checked(size_of::<Hit>()) else {
-                return recorder.lost(LOSS_SOURCE, "unknown probe", 1);
+                return out.lost("unknown probe");
             };
             let hit: Hit = bytemuck::pod_read_unaligned(hit);
             let time_ns = clock.since_epoch(hit.time_ns);
             if window.contains(time_ns) {
                 if hit.dropped > self.dropped_before {
                     self.dropped_before = hit.dropped;
-                    self.frames.abandon(self.latest_ns, recorder);
+                    self.frames.abandon(self.latest_ns, out);
                     gap = Some(gap.as_ref().map_or(self.latest_ns, |gap| gap.start)..time_ns);
                 }
-                self.frames.feed(&hit, time_ns, name, recorder);
+                self.frames.feed(&hit, time_ns, name, out);
             }
             self.latest_ns = time_ns;
         });
         let more = count == HITS_A_DRAIN;
 
         let dropped = self.program.dropped()?;
-        recorder.lost(LOSS_SOURCE, "ring full", dropped - self.dropped);
+        out.recorder
+            .lost(LOSS_SOURCE, "ring full", dropped - self.dropped);
         self.dropped = dropped;
-        if self.frames.driver_sees_launches() {
-            close(&mut self.runtime_launch_links, &mut self.closing);
-        }
         let watermark_ns = if emptied { now_ns } else { self.latest_ns } - LATENESS_NS;
         Ok(Drained {
             watermark_ns,
@@ -154,41 +157,33 @@ impl Probes {
             gap,
         })
     }
-
-    fn close_all(&mut self) {
-        close(&mut self.links, &mut self.closing);
-        close(&mut self.runtime_launch_links, &mut self.closing);
-    }
 }
 
-impl Drop for Probes {
-    fn drop(&mut self) {
-        self.close_all();
-        for closer in self.closing.drain(..) {
-            let _ = closer.join();
-        }
-    }
+/// Passes what the hits mean to the recorder, and launches to an onlooker as well.
+struct Output<'a, F> {
+    recorder: &'a mut Recorder,
+    on_launch: F,
 }
 
-/// Closing a link mostly waits for the kernel, so each gets a thread.
-fn close(links: &mut Vec<Link>, closing: &mut Vec<JoinHandle<()>>) {
-    // Where no thread can be had, the link is dropped here.
-    let closers = links
-        .drain(..)
-        .map(|link| thread::Builder::new().spawn(move || drop(link)));
-    closing.extend(closers.flatten());
-}
-
-impl Sink for Recorder {
+impl<F: FnMut(Tid, i64)> Sink for Output<'_, F> {
     fn names(&mut self) -> &mut Names {
-        Recorder::names(self)
+        self.recorder.names()
     }
 
     fn event(&mut self, event: HostEvent) {
-        self.host(event);
+        if let HostEvent::Call {
+            tid,
+            time_ns,
+            class: CallClass::Launch,
+            ..
+        } = event
+        {
+            (self.on_launch)(tid, time_ns);
+        }
+        self.recorder.host(event);
     }
 
     fn lost(&mut self, reason: &'static str) {
-        Recorder::lost(self, LOSS_SOURCE, reason, 1);
+        self.recorder.lost(LOSS_SOURCE, reason, 1);
     }
 }

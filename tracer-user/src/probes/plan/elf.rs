@@ -77,6 +77,11 @@ impl<'a> Elf<'a> {
         })
     }
 
+    /// Passes over local symbols from now on, which is much quicker.
+    pub fn keep_to_exports(&mut self) {
+        self.full_symbols = None;
+    }
+
     /// Where an address lies in the file, which is how the kernel names a site.
     pub fn file_offset(&self, address: u64) -> Option<u64> {
         self.rest_of_segment(address).map(|rest| rest.offset)

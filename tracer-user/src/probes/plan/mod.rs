@@ -103,6 +103,7 @@ pub fn plan(file: &File, kind: LibraryKind, scope: Scope) -> Result<Plan> {
     match kind {
         LibraryKind::Torch => gaps = planner.torch()?,
         LibraryKind::TorchBindings => planner.bindings()?,
+        LibraryKind::TorchCuda => planner.scalar_reads()?,
         LibraryKind::CudaRuntime => planner.cuda(false)?,
         LibraryKind::CudaDriver => planner.cuda(true)?,
         LibraryKind::CxxRuntime => planner.catches()?,
@@ -272,18 +273,34 @@ impl Planner<'_> {
 
     fn catches(&mut self) -> Result<()> {
         const BEGIN_CATCH: &str = "__cxa_begin_catch";
-        let mut found = None;
-        self.elf.for_each_function(|symbol, extent| {
-            if symbol == BEGIN_CATCH.as_bytes() {
-                found = Some(extent);
-            }
-        })?;
         // A stack pointer from inside the prologue would lie below the frame that was unwound.
-        let body = found.and_then(|extent| self.body(extent));
+        let body = self.export(BEGIN_CATCH)?;
         let site = body.and_then(|body| body.entry(Keep::StackAndArguments));
         let sites = self.locate(site, Action::Catch);
         self.add(Role::Other, BEGIN_CATCH, sites);
         Ok(())
+    }
+
+    /// Reading a scalar is work only on the device, so the operator is probed at its CUDA kernel.
+    /// Adam reads two for each parameter on the CPU.
+    fn scalar_reads(&mut self) -> Result<()> {
+        const NAME: &str = "aten::_local_scalar_dense";
+        match self.export("_ZN2at6native24_local_scalar_dense_cudaERKNS_6TensorE")? {
+            Some(body) => self.span(SpanKind::Op, NAME, &body),
+            None => self.failed.push(NAME.to_owned()),
+        }
+        Ok(())
+    }
+
+    fn export(&mut self, wanted: &str) -> Result<Option<Body>> {
+        self.elf.keep_to_exports();
+        let mut found = None;
+        self.elf.for_each_function(|symbol, extent| {
+            if symbol == wanted.as_bytes() {
+                found = Some(extent);
+            }
+        })?;
+        Ok(found.and_then(|extent| self.body(extent)))
     }
 
     /// The function's code, unless it has been planned under another name.

@@ -1,0 +1,109 @@
+//! Sites that are attached and removed together.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use anyhow::Result;
+use tracer_common::probe::Cookie;
+use tracer_store::event::CallClass;
+
+use super::plan::Role;
+use super::program::{Link, Program};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Group {
+    Lasting,
+    DriverLaunches,
+    RuntimeLaunches,
+}
+
+impl Group {
+    pub fn of<Name>(role: &Role<Name>) -> Self {
+        match role {
+            Role::Call {
+                class: CallClass::Launch,
+                is_driver: true,
+                ..
+            } => Self::DriverLaunches,
+            Role::Call {
+                class: CallClass::Launch,
+                ..
+            } => Self::RuntimeLaunches,
+            _ => Self::Lasting,
+        }
+    }
+}
+
+/// One group's sites in one library.
+struct Batch {
+    group: Group,
+    file: Arc<File>,
+    sites: Vec<(u64, Cookie)>,
+    /// Empty while detached.
+    links: Vec<Link>,
+}
+
+/// Dropping this removes every probe from the job.
+#[derive(Default)]
+pub struct Groups {
+    batches: Vec<Batch>,
+    closing: Vec<JoinHandle<()>>,
+}
+
+impl Groups {
+    pub fn add(&mut self, group: Group, file: Arc<File>, sites: Vec<(u64, Cookie)>) {
+        let links = Vec::new();
+        self.batches.push(Batch {
+            group,
+            file,
+            sites,
+            links,
+        });
+    }
+
+    /// Attaches the wanted groups and removes the others. A batch that fails is forgotten.
+    pub fn arrange(
+        &mut self,
+        program: &mut Program,
+        pid: u32,
+        wanted: impl Fn(Group) -> bool,
+    ) -> Result<()> {
+        self.close(|group| !wanted(group));
+        let mut outcome = Ok(());
+        self.batches.retain_mut(|batch| {
+            if wanted(batch.group) && batch.links.is_empty() {
+                match program.attach(&batch.file, &batch.sites, pid) {
+                    Ok(links) => batch.links = links,
+                    Err(error) => outcome = Err(error),
+                }
+                return !batch.links.is_empty();
+            }
+            true
+        });
+        outcome
+    }
+
+    /// Closing a link mostly waits for the kernel, so each gets a thread.
+    pub fn close(&mut self, unwanted: impl Fn(Group) -> bool) {
+        self.closing.retain(|closer| !closer.is_finished());
+        let batches = self
+            .batches
+            .iter_mut()
+            .filter(|batch| unwanted(batch.group));
+        for link in batches.flat_map(|batch| batch.links.drain(..)) {
+            // Where no thread can be had, the link is dropped here.
+            self.closing
+                .extend(thread::Builder::new().spawn(move || drop(link)));
+        }
+    }
+}
+
+impl Drop for Groups {
+    fn drop(&mut self) {
+        self.close(|_| true);
+        for closer in self.closing.drain(..) {
+            let _ = closer.join();
+        }
+    }
+}
