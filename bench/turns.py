@@ -11,8 +11,8 @@ from statistics import fmean
 
 from bench.job import Job
 
-# The first steps of a turn run on another job's caches, and are not counted.
-TURN_STEPS, COLD_STEPS = 7, 2
+# The first step of a turn runs on another job's caches, and is not counted.
+TURN_STEPS, COLD_STEPS = 4, 1
 
 
 class Turns:

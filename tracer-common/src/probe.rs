@@ -39,6 +39,8 @@ pub enum Action {
     RangeOpened,
     /// The `RecordFunction` in the first argument ends.
     RangeEnded,
+    /// The `RecordFunction` in the third argument starts, with the name in the first.
+    RangeStarted,
 }
 
 impl Action {
@@ -53,6 +55,7 @@ impl Action {
             5 => Self::RangeRequested,
             6 => Self::RangeOpened,
             7 => Self::RangeEnded,
+            8 => Self::RangeStarted,
             _ => return None,
         })
     }

@@ -85,6 +85,10 @@ fn record(context: &ProbeContext) -> Option<()> {
             hit.address = word_at(request.result);
             word_at(request.name)
         }
+        Action::RangeStarted => {
+            hit.address = registers.rdx;
+            word_at(registers.rdi)
+        }
         Action::RangeEnded => {
             if registers.rdi.wrapping_sub(registers.rsp) < GUARD_REACH {
                 return None;

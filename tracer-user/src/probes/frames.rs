@@ -124,7 +124,7 @@ impl Frames {
             }
             (Action::Exit, _) => return thread.exit(function, stack_pointer, at, sink),
             (Action::Catch, _) => return thread.unwind(stack_pointer, Ending::Unwound, at, sink),
-            (Action::RangeOpened, _) => {
+            (Action::RangeOpened | Action::RangeStarted, _) => {
                 if let Some(name) = text(name, sink) {
                     let name = sink.names().intern(&name);
                     self.ranges.open(hit.address, token, name, at, sink);

@@ -14,22 +14,25 @@ use super::program::{Link, Program};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Group {
     Lasting,
-    DriverLaunches,
+    /// The driver's launches, and graph launches, copies and memsets.
+    Submissions,
     RuntimeLaunches,
 }
 
 impl Group {
     pub fn of<Name>(role: &Role<Name>) -> Self {
         match role {
+            // A job that hangs in one gets no record of it from CUPTI.
             Role::Call {
-                class: CallClass::Launch,
-                is_driver: true,
+                class: CallClass::Sync,
                 ..
-            } => Self::DriverLaunches,
+            } => Self::Lasting,
             Role::Call {
                 class: CallClass::Launch,
+                is_driver: false,
                 ..
             } => Self::RuntimeLaunches,
+            Role::Call { .. } => Self::Submissions,
             _ => Self::Lasting,
         }
     }

@@ -99,7 +99,7 @@ impl Probes {
         self.groups
             .arrange(&mut self.program, self.pid, |group| match group {
                 Group::Lasting => true,
-                Group::DriverLaunches => launches,
+                Group::Submissions => launches,
                 Group::RuntimeLaunches => runtime_launches,
             })
     }

@@ -182,7 +182,8 @@ impl Planner<'_> {
                 Target::Boxed { enter } => self.boxed(*enter, &body),
                 Target::RangeEnter => {
                     let (enter, exit) = (Action::RangeRequested, Action::RangeOpened);
-                    let sites = self.entry_and_exits(&body, enter, exit);
+                    let sites = self.range_start(&body, &targets);
+                    let sites = sites.or_else(|| self.entry_and_exits(&body, enter, exit));
                     self.add(Role::Other, "record_function", sites);
                 }
                 Target::RangeExit => {
@@ -191,7 +192,7 @@ impl Planner<'_> {
                         ends_ranges = true;
                     }
                 }
-                Target::AnyRangeEnd => {}
+                Target::RangeStart | Target::AnyRangeEnd => {}
             }
         }
 
@@ -223,6 +224,13 @@ impl Planner<'_> {
             format!("{what} are not recorded, as this libtorch lacks their symbols: PyTorch's own wheels from 2.4 on have them")
         });
         Ok(gaps.collect())
+    }
+
+    fn range_start(&self, enter: &Body, targets: &[(Target, Extent)]) -> Option<Vec<Site>> {
+        let mut starts = targets.iter().filter(|it| it.0 == Target::RangeStart);
+        let (_, start) = starts.find(|(_, extent)| enter.calls(extent.address))?;
+        let site = self.decode(*start)?.entry(Keep::StackAndArguments);
+        self.locate(site, Action::RangeStarted)
     }
 
     fn operator(&mut self, overload: &str, body: &Body) {

@@ -41,6 +41,12 @@ impl Body {
         &self.0
     }
 
+    pub fn calls(&self, address: u64) -> bool {
+        self.0
+            .iter()
+            .any(|it| it.is_call_near() && it.near_branch_target() == address)
+    }
+
     /// A site that fires once for each call, before the function does anything.
     pub fn entry(&self, keep: Keep) -> Option<Site> {
         let mut info = InstructionInfoFactory::new();
@@ -53,7 +59,7 @@ impl Body {
                 return Some(site(instruction, Condition::ALWAYS));
             }
             let clobbers = info.info(instruction).used_registers().iter().any(|used| {
-                let kept = [Register::RSP, Register::RDI, Register::RSI];
+                let kept = [Register::RSP, Register::RDI, Register::RSI, Register::RDX];
                 kept.contains(&used.register().full_register()) && used.access() != OpAccess::Read
             });
             let straight = instruction.flow_control() == FlowControl::Next;

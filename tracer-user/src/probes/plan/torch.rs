@@ -22,6 +22,8 @@ pub enum Target {
     },
     Backward,
     RangeEnter,
+    /// Its local callee, which shows name and range together, for one trap in place of five.
+    RangeStart,
     /// The wrapper that ends a user's range. Stripped libraries do not show it.
     RangeExit,
     /// `RecordFunction::end`, which every autograd node also calls.
@@ -50,7 +52,11 @@ pub fn recognise(symbol: &[u8]) -> Option<Target> {
         };
         return Some(Target::Boxed { enter });
     }
-    let singles: [(&[u8], Target); 4] = [
+    let singles: [(&[u8], Target); 5] = [
+        (
+            b"_ZN5torch8autograd8profilerL21record_function_enterE",
+            Target::RangeStart,
+        ),
         (b"_ZN5torch8autograd6Engine7executeE", Target::Backward),
         (
             b"_ZN5torch8autograd8profiler25record_function_enter_newE",
@@ -62,7 +68,8 @@ pub fn recognise(symbol: &[u8]) -> Option<Target> {
         ),
         (b"_ZN2at14RecordFunction3endEv", Target::AnyRangeEnd),
     ];
-    let mut singles = singles.into_iter();
+    // A compiler's copy of one of these may take its arguments in other registers.
+    let mut singles = singles.into_iter().filter(|_| !symbol.contains(&b'.'));
     singles.find_map(|(prefix, target)| symbol.starts_with(prefix).then_some(target))
 }
 
