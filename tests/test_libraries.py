@@ -87,6 +87,7 @@ def test_single_links_record_fewer_ops_and_say_so(gpu_job, gpu_profile, trace):
     assert capture.summary_says(note)
 
     counts, expected = trace.op_counts(log), times(3, gpu_profile.op_counts())
+    counts.pop("aten::_local_scalar_dense", None)  # The reference counts it among the skipped.
     assert counts.keys() >= {"aten::mm", "aten::addmm"}
     assert counts.keys() < expected.keys()
     assert counts == {name: expected[name] for name in counts}

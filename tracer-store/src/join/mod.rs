@@ -19,7 +19,7 @@ use self::backlog::{Backlog, MAX_RECORDS};
 use self::calls::Deadlines;
 use self::device::Task;
 use self::host::Opening;
-use self::meaning::Meanings;
+use self::meaning::{Meanings, Role};
 use self::ops::Fate;
 use self::pairing::Record;
 use crate::coverage::Coverage;
@@ -82,8 +82,12 @@ impl Join {
             HostEvent::Open {
                 token, kind, name, ..
             } => {
-                if self.coverage.window.contains(&time_ns) {
-                    let role = self.meanings.role(kind, name, names);
+                // One from before the window may last into it, and launch work there.
+                if self.coverage.start_ns().is_some() && time_ns < self.coverage.window.end {
+                    let role = match self.meanings.role(kind, name, names) {
+                        Role::Phase(_) if time_ns < self.coverage.window.start => Role::Plain,
+                        role => role,
+                    };
                     host.open(
                         thread,
                         time_ns,

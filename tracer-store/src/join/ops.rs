@@ -126,7 +126,7 @@ impl Ops {
 
 fn write(serial: Serial, op: Op, step: Option<u32>, out: &mut Output<impl Sink>) {
     let window_end = out.coverage.window.end;
-    if op.start_ns >= window_end {
+    if op.start_ns >= window_end || op.end_ns < out.coverage.window.start {
         return;
     }
     let dur_ns = op.end_ns - op.start_ns;

@@ -178,13 +178,13 @@ impl Writer {
             return Err(Error::Write { path, cause });
         }
         let (trace, shared) = (&self.trace, &self.shared);
-        self.losses.seal(trace, shared)?;
-        self.devices.seal(trace, shared)?;
-        self.ops.seal(trace, shared)?;
-        self.calls.seal(trace, shared)?;
-        self.kernels.seal(trace, shared)?;
-        self.copies.seal(trace, shared)?;
-        self.steps.seal(trace, shared)?;
+        self.bytes += self.losses.seal(trace, shared)?;
+        self.bytes += self.devices.seal(trace, shared)?;
+        self.bytes += self.ops.seal(trace, shared)?;
+        self.bytes += self.calls.seal(trace, shared)?;
+        self.bytes += self.kernels.seal(trace, shared)?;
+        self.bytes += self.copies.seal(trace, shared)?;
+        self.bytes += self.steps.seal(trace, shared)?;
         Manifest::new(true).write(&self.trace)?;
         Ok(self.progress())
     }

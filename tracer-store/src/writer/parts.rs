@@ -62,14 +62,12 @@ impl<R: Row> Parts<R> {
     }
 
     /// Gives a table without rows one empty part, since other readers fail on a missing folder.
-    pub fn seal(&self, trace: &Path, shared: &Shared) -> Result<(), Error> {
-        if self.next_part == 0 {
-            write_part(
-                &part_path(trace, R::TABLE, shared, 0),
-                Encoder::new(R::TABLE),
-            )?;
+    pub fn seal(&self, trace: &Path, shared: &Shared) -> Result<u64, Error> {
+        if self.next_part > 0 {
+            return Ok(0);
         }
-        Ok(())
+        let path = part_path(trace, R::TABLE, shared, 0);
+        write_part(&path, Encoder::new(R::TABLE))
     }
 
     fn encode(&mut self, shared: &Shared) {

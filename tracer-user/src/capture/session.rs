@@ -18,6 +18,7 @@ use crate::probes::plan::Scope;
 
 /// Hits do not wake the collector, as that would cost the job's threads; it looks this often.
 const POLL: Duration = Duration::from_millis(10);
+const LEAD_IN: Duration = Duration::from_millis(20);
 const SEARCH_NS: i64 = 2_000_000_000;
 const CUPTI_START_LIMIT: Duration = Duration::from_secs(60);
 const CUPTI_LEAVE_LIMIT: Duration = Duration::from_secs(20);
@@ -110,7 +111,11 @@ impl Session {
             }
         }
         self.window.start_ns = self.ledger.clock.now();
-        self.ledger.recorder.begin(self.window.start_ns);
+        // The probes get a head start, to see the ops that are under way when the window opens.
+        if self.has_any_source() {
+            std::thread::sleep(LEAD_IN);
+        }
+        self.ledger.recorder.begin(self.ledger.clock.now());
         let watcher = Watcher::start(Arc::clone(&self.job), known, self.scope());
 
         let (mut since_ns, mut next_search_ns) = (None, self.window.start_ns + SEARCH_NS);
