@@ -151,3 +151,35 @@ pub struct Device {
     pub multiprocessors: u32,
     pub compute_capability: (u32, u32),
 }
+
+/// One argument of an operator, as far as shapes and FLOPs need it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Input {
+    /// `dtype` is spelt as torch.profiler spells it: `float`, `long int`, `c10::BFloat16`.
+    Tensor {
+        sizes: Vec<i64>,
+        dtype: &'static str,
+    },
+    /// The sizes of each tensor in a list.
+    Tensors(Vec<Vec<i64>>),
+    /// An integer, or a boolean as 0 or 1.
+    Int(i64),
+    Ints(Vec<i64>),
+    /// Any other number.
+    Scalar,
+    Other,
+}
+
+/// An allocation by one of PyTorch's allocators or, with negative `bytes`, a free.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allocation {
+    pub tid: Tid,
+    pub time_ns: i64,
+    /// `None` for host memory.
+    pub device: Option<u32>,
+    pub address: u64,
+    pub bytes: i64,
+    /// The allocator's totals afterwards, where it reports them.
+    pub allocated_bytes: Option<u64>,
+    pub reserved_bytes: Option<u64>,
+}
