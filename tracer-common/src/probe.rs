@@ -41,6 +41,10 @@ pub enum Action {
     RangeEnded,
     /// The `RecordFunction` in the third argument starts, with the name in the first.
     RangeStarted,
+    /// An NVTX range starts, with its name in the first argument.
+    Push,
+    /// The thread's innermost NVTX range ends.
+    Pop,
 }
 
 impl Action {
@@ -56,6 +60,8 @@ impl Action {
             6 => Self::RangeOpened,
             7 => Self::RangeEnded,
             8 => Self::RangeStarted,
+            9 => Self::Push,
+            10 => Self::Pop,
             _ => return None,
         })
     }

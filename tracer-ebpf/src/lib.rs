@@ -68,7 +68,8 @@ fn record(context: &ProbeContext) -> Option<()> {
     };
     let action = cookie.tag().action()?;
     let text = match action {
-        Action::Enter | Action::Exit | Action::Catch => return emit(hit),
+        Action::Enter | Action::Exit | Action::Catch | Action::Pop => return emit(hit),
+        Action::Push => registers.rdi,
         Action::EnterBoxedFirst => operator_name(registers.rdi),
         Action::EnterBoxedSecond => operator_name(registers.rsi),
         Action::RangeRequested => {

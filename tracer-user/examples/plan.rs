@@ -5,13 +5,20 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use tracer_user::job::LibraryKind;
-use tracer_user::probes::plan::{Scope, plan};
+use tracer_user::probes::plan::{Brief, Scope, plan};
 
 fn main() -> Result<()> {
     let path = std::env::args().nth(1).context("usage: plan LIBRARY")?;
     let kind = LibraryKind::of(path.as_ref()).context("systrace does not probe this library")?;
     let started = Instant::now();
-    let plan = plan(&File::open(path)?, kind, Scope::Everything)?;
+    let plan = plan(
+        &File::open(path)?,
+        kind,
+        &Brief {
+            scope: Scope::Everything,
+            step_on: None,
+        },
+    )?;
     eprintln!(
         "planned {} functions in {:?}",
         plan.functions.len(),

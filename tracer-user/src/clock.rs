@@ -31,20 +31,6 @@ impl Clock {
     }
 }
 
-/// The stretch of time that a capture records.
-#[derive(Clone, Copy, Debug)]
-pub struct Window {
-    pub start_ns: i64,
-    /// `i64::MAX` until the window closes.
-    pub end_ns: i64,
-}
-
-impl Window {
-    pub fn contains(self, time_ns: i64) -> bool {
-        (self.start_ns..self.end_ns).contains(&time_ns)
-    }
-}
-
 /// Takes the tightest of a few readings, in case the thread is preempted in one.
 fn measure_offset() -> i64 {
     let readings = [(); 5].map(|()| {

@@ -6,3 +6,4 @@ mod inject;
 pub mod job;
 pub mod probes;
 pub mod sidecar;
+pub mod windows;

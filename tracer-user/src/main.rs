@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 use clap::Parser;
 use tracer_query::{Format, Trace};
-use tracer_user::capture::{self, Launched, Options, say};
+use tracer_user::capture::{self, Launched, say};
 
 use crate::cli::{Cli, Command, ExportFormat, Record, ResultFormat};
 
@@ -64,11 +64,12 @@ fn record(arguments: Record) -> Result<ExitCode> {
     if arguments.verbose && log::set_logger(&ProbeLog).is_ok() {
         log::set_max_level(log::LevelFilter::Debug);
     }
-    let options = Options {
-        output: arguments.output,
-        duration: arguments.duration,
-        inject: !arguments.no_inject,
-        single_links: arguments.single_links,
+    let options = match arguments.options() {
+        Ok(options) => options,
+        Err(reason) => {
+            say(&format!("error: {reason}"));
+            return Ok(ExitCode::from(BAD_USAGE));
+        }
     };
     let Some((program, program_arguments)) = arguments.command.split_first() else {
         capture::attach(arguments.pid.context("give --pid or a command")?, &options)?;

@@ -1,4 +1,4 @@
-//! The device side of a capture: brings the sidecar in, and passes its records on.
+//! The sidecar's side of a capture: brings it in, gives it orders, and passes its records on.
 
 use std::thread::{self, JoinHandle};
 
@@ -6,146 +6,224 @@ use anyhow::{Result, anyhow};
 use tracer_store::Source;
 use tracer_store::event::{ApiCall, CallClass, DeviceEvent};
 
+use super::host::{Host, Recording};
 use super::ledger::Ledger;
-use super::relief::Relief;
-use crate::sidecar::{Sidecar, State};
+use crate::sidecar::{Observed, Observer, Orders, Sidecar, State};
 
 const LOSS_SOURCE: &str = "cupti";
 const CLOCK_STEP_NS: u64 = 100_000;
 
 enum Stage {
-    /// The job has not loaded the CUDA driver, so there is nothing to inject for.
-    NoDriver,
+    /// There has been nothing to inject for.
+    Outside,
     Injecting(JoinHandle<Result<Sidecar>>),
-    Connected(Box<Sidecar>, State),
+    Connected(Box<Sidecar>),
     Over,
 }
 
 pub struct Device {
     stage: Stage,
+    orders: Orders,
+    /// As of the last poll.
+    state: State,
+    is_observer_off: bool,
     events: Vec<DeviceEvent>,
+    observed: Vec<Observed>,
     stopping: bool,
     /// How far the wall clock had been stepped at the last look.
     step_ns: i64,
-    /// When CUPTI began to record.
-    pub live_since_ns: Option<i64>,
+    pub has_driver: bool,
+    pub has_torch: bool,
+    /// When CUPTI first began to record.
+    pub first_live_ns: Option<i64>,
+    pub launches: u64,
+    /// When the observer's events had last all been read.
+    pub observed_ns: i64,
 }
 
 impl Device {
     pub fn on_demand() -> Self {
-        Self::at(Stage::NoDriver)
+        Self::at(Stage::Outside, Orders::default())
     }
 
-    pub fn launched(sidecar: Sidecar) -> Self {
-        Self::at(Stage::Connected(Box::new(sidecar), State::Waiting))
+    pub fn launched(sidecar: Sidecar, orders: Orders) -> Self {
+        Self::at(Stage::Connected(Box::new(sidecar)), orders)
     }
 
     pub fn off() -> Self {
-        Self::at(Stage::Over)
+        Self::at(Stage::Over, Orders::default())
     }
 
-    fn at(stage: Stage) -> Self {
+    fn at(stage: Stage, orders: Orders) -> Self {
         Self {
             stage,
+            orders,
+            state: State::Waiting,
+            is_observer_off: true,
             events: Vec::new(),
+            observed: Vec::new(),
             stopping: false,
             step_ns: 0,
-            live_since_ns: None,
+            has_driver: false,
+            has_torch: false,
+            first_live_ns: None,
+            launches: 0,
+            observed_ns: 0,
         }
     }
 
-    pub fn driver_loaded(&mut self, pid: u32) {
-        if matches!(self.stage, Stage::NoDriver) {
-            self.stage = Stage::Injecting(thread::spawn(move || Sidecar::inject(pid)));
+    pub fn order(&mut self, orders: Orders, pid: u32) {
+        match &mut self.stage {
+            _ if self.stopping => return,
+            Stage::Outside if orders.device && self.has_driver || orders.ops && self.has_torch => {
+                self.stage = Stage::Injecting(thread::spawn(move || Sidecar::inject(pid, orders)));
+            }
+            Stage::Connected(sidecar) if orders != self.orders => sidecar.order(orders),
+            _ => return,
         }
+        self.orders = orders;
     }
 
-    /// Whether CUPTI is on its way, and worth waiting for.
+    /// Whether something that was ordered is on its way, and worth waiting for.
     pub fn is_starting(&self) -> bool {
-        matches!(
-            self.stage,
-            Stage::Injecting(_) | Stage::Connected(_, State::Starting)
-        )
+        match self.stage {
+            Stage::Injecting(_) => true,
+            Stage::Connected(_) => {
+                self.orders.device && matches!(self.state, State::Starting | State::Paused { .. })
+                    || self.orders.ops && self.has_torch && self.is_observer_off
+            }
+            Stage::Outside | Stage::Over => false,
+        }
+    }
+
+    /// Whether CUPTI is on, unless it is on its way in or out.
+    pub fn is_on(&self) -> Option<bool> {
+        match (&self.stage, &self.state) {
+            (Stage::Outside | Stage::Over, _) => Some(false),
+            (Stage::Injecting(_), _) | (_, State::Starting) => None,
+            (_, State::Live { .. }) => (self.orders.device && !self.stopping).then_some(true),
+            (_, State::Paused { .. }) if self.orders.device => None,
+            _ => Some(false),
+        }
     }
 
     pub fn is_over(&self) -> bool {
-        matches!(self.stage, Stage::NoDriver | Stage::Over)
+        matches!(self.stage, Stage::Outside | Stage::Over)
     }
 
     pub fn stop(&mut self) {
         self.stopping = true;
-        if let Stage::Connected(sidecar, _) = &mut self.stage {
+        if let Stage::Connected(sidecar) = &mut self.stage {
             sidecar.stop();
         }
     }
 
-    /// Returns whether there were records, in which case there may be more.
-    pub fn poll(&mut self, ledger: &mut Ledger, relief: &mut Relief) -> bool {
-        self.finish_injection(ledger);
-        let Stage::Connected(sidecar, state) = &mut self.stage else {
+    /// Returns whether more records may be waiting.
+    pub fn poll(&mut self, ledger: &mut Ledger, host: &mut Host) -> bool {
+        self.finish_injection(ledger, host);
+        let now_ns = ledger.clock.now();
+        let Stage::Connected(sidecar) = &mut self.stage else {
+            self.observed_ns = now_ns;
             return false;
         };
-        // The state is read first, so that an empty ring after `Left` is the end of the records.
-        *state = sidecar.state();
-        if let (State::Live { since_ns }, None) = (&*state, self.live_since_ns) {
-            self.live_since_ns = Some(*since_ns);
-            ledger.live(Source::Cupti, *since_ns);
-        }
-
+        // These are read first, so that empty rings afterwards are the end of the records.
+        let (has_left, state, observer) = (sidecar.has_left(), sidecar.state(), sidecar.observer());
+        let more = sidecar.drain_ops(ledger.recorder.names(), &mut self.observed);
         sidecar.drain(ledger.recorder.names(), &mut self.events);
         for (reason, count) in sidecar.take_losses() {
             ledger.recorder.lost(LOSS_SOURCE, reason, count);
         }
-        if !self.events.is_empty() {
-            let step_ns = ledger.clock.wall_step_ns();
-            if step_ns.abs_diff(self.step_ns) > CLOCK_STEP_NS {
-                // Records that CUPTI held at that moment are shifted though they should not be.
-                ledger.recorder.lost(LOSS_SOURCE, "wall clock stepped", 1);
-                self.step_ns = step_ns;
+
+        self.is_observer_off = matches!(observer, Observer::Off { .. });
+        host.follow(observer, ledger);
+        self.observed
+            .drain(..)
+            .for_each(|observed| host.observe(observed, ledger));
+        if !more {
+            self.observed_ns = now_ns;
+        }
+        self.follow(state, ledger, host);
+        let more = more || !self.events.is_empty();
+        self.pass_on_events(ledger, host);
+        if has_left && !more {
+            self.stage = Stage::Over;
+        }
+        more
+    }
+
+    fn follow(&mut self, state: State, ledger: &mut Ledger, host: &Host) {
+        if state == self.state {
+            return;
+        }
+        // Without probes on them, calls are known through CUPTI alone.
+        let both = [Source::Cupti, Source::CudaCalls];
+        let sources = &both[..1 + usize::from(host.recording != Recording::Probes)];
+        let until_ns = match &state {
+            State::Live { since_ns } => {
+                self.first_live_ns.get_or_insert(*since_ns);
+                sources
+                    .iter()
+                    .for_each(|&source| ledger.live(source, *since_ns));
+                None
             }
-            for event in self.events.drain(..) {
-                let event = undo_step(event, step_ns);
-                if let DeviceEvent::Api(
+            State::Paused { since_ns } => Some(*since_ns),
+            State::Unavailable(note) | State::Left { note: Some(note) } => {
+                ledger.warn(Source::Cupti, note);
+                Some(ledger.clock.now())
+            }
+            State::Left { note: None } => Some(ledger.clock.now()),
+            State::Waiting | State::Starting => None,
+        };
+        if let Some(until_ns) = until_ns {
+            sources
+                .iter()
+                .for_each(|&source| ledger.ended(source, until_ns));
+        }
+        self.state = state;
+    }
+
+    fn pass_on_events(&mut self, ledger: &mut Ledger, host: &mut Host) {
+        if self.events.is_empty() {
+            return;
+        }
+        let step_ns = ledger.clock.wall_step_ns();
+        if step_ns.abs_diff(self.step_ns) > CLOCK_STEP_NS {
+            // Records that CUPTI held at that moment are shifted though they should not be.
+            ledger.recorder.lost(LOSS_SOURCE, "wall clock stepped", 1);
+            self.step_ns = step_ns;
+        }
+        for event in self.events.drain(..) {
+            let event = undo_step(event, step_ns);
+            match &event {
+                DeviceEvent::Api(
                     call @ ApiCall {
                         class: CallClass::Launch,
                         ..
                     },
-                ) = &event
-                {
-                    relief.saw_record(call);
-                }
-                ledger.recorder.device(event);
+                ) => host.relief.saw_record(call),
+                DeviceEvent::Kernel(_) | DeviceEvent::Copy(_) => self.launches += 1,
+                _ => {}
             }
-            return true;
+            ledger.recorder.device(event);
         }
-
-        let note = match state {
-            State::Unavailable(reason) => Some(std::mem::take(reason)),
-            State::Left { note } => note.take(),
-            State::Waiting | State::Starting | State::Live { .. } => return false,
-        };
-        if let Some(note) = note {
-            ledger.warn(Source::Cupti, &note);
-        }
-        if !self.stopping && self.live_since_ns.is_some() {
-            ledger
-                .recorder
-                .source_ended(Source::Cupti, ledger.clock.now());
-        }
-        self.stage = Stage::Over;
-        false
     }
 
-    fn finish_injection(&mut self, ledger: &mut Ledger) {
+    fn finish_injection(&mut self, ledger: &mut Ledger, host: &mut Host) {
         self.stage = match std::mem::replace(&mut self.stage, Stage::Over) {
             Stage::Injecting(injection) if injection.is_finished() => {
                 match injection
                     .join()
                     .unwrap_or_else(|_| Err(anyhow!("the injector failed")))
                 {
-                    Ok(sidecar) => Stage::Connected(Box::new(sidecar), State::Starting),
+                    Ok(sidecar) => Stage::Connected(Box::new(sidecar)),
                     Err(error) => {
-                        ledger.warn(Source::Cupti, &format!("no device activity: {error:#}"));
+                        if self.has_driver {
+                            ledger.warn(Source::Cupti, &format!("no device activity: {error:#}"));
+                        }
+                        host.follow(
+                            Observer::Unavailable(format!("no observer: {error:#}")),
+                            ledger,
+                        );
                         Stage::Over
                     }
                 }

@@ -13,6 +13,7 @@ pub struct Ledger {
     pub clock: Clock,
     /// Every source that has been live, whether or not it still is.
     started: Vec<Source>,
+    live: Vec<Source>,
     noted: Vec<Source>,
     said: Vec<String>,
 }
@@ -24,22 +25,33 @@ impl Ledger {
             console,
             clock: Clock::start(),
             started: Vec::new(),
+            live: Vec::new(),
             noted: Vec::new(),
             said: Vec::new(),
         }
     }
 
     pub fn live(&mut self, source: Source, time_ns: i64) {
-        if !self.started.contains(&source) {
-            self.started.push(source);
+        if !self.live.contains(&source) {
+            self.live.push(source);
             self.recorder.source_live(source, time_ns);
+        }
+        if !self.has_started(source) {
+            self.started.push(source);
+        }
+    }
+
+    pub fn ended(&mut self, source: Source, time_ns: i64) {
+        if self.live.contains(&source) {
+            self.live.retain(|&it| it != source);
+            self.recorder.source_ended(source, time_ns);
         }
     }
 
     /// Takes a stretch out of the probes' intervals, so that no step in it counts as probed.
     pub fn probes_missed(&mut self, gap: Range<i64>) {
         for source in [Source::Ops, Source::CudaCalls] {
-            if self.has_started(source) {
+            if self.live.contains(&source) {
                 // Spans are given up at the gap's start, which must not pass for a step's end.
                 self.recorder.source_ended(source, gap.start - 1);
                 self.recorder.source_live(source, gap.end);
@@ -57,7 +69,9 @@ impl Ledger {
 
     /// Notes that a source is missing or reduced, and warns of it once.
     pub fn warn(&mut self, source: Source, note: &str) {
-        self.noted.push(source);
+        if !self.noted.contains(&source) {
+            self.noted.push(source);
+        }
         self.recorder.source_note(source, note);
         if !self.said.iter().any(|said| said == note) {
             self.console.say(&format!("warning: {note}"));

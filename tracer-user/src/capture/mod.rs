@@ -2,18 +2,22 @@
 
 mod console;
 mod device;
+mod host;
 mod interrupt;
 mod ledger;
+mod options;
+mod pace;
 mod relief;
 mod session;
+mod stopwatch;
 mod watch;
+mod workers;
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io::IsTerminal;
-use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use tracer_store::{Process, Recorder, Source};
@@ -23,19 +27,11 @@ pub use self::console::say;
 use self::device::Device;
 use self::interrupt::Interrupt;
 use self::ledger::Ledger;
+pub use self::options::{Level, Options};
 use self::session::Session;
-use crate::job::{Job, LibraryKind, pid_options};
+use crate::job::{Job, pid_options};
 use crate::probes::Probes;
-use crate::sidecar::Sidecar;
-
-pub struct Options {
-    pub output: PathBuf,
-    pub duration: Option<Duration>,
-    /// Whether the sidecar may enter the job.
-    pub inject: bool,
-    /// Attach as on a kernel without `uprobe_multi`.
-    pub single_links: bool,
-}
+use crate::sidecar::{Orders, Sidecar};
 
 /// Captures a running process. The trace is complete when this succeeds.
 pub fn attach(pid: u32, options: &Options) -> Result<()> {
@@ -46,10 +42,7 @@ pub fn attach(pid: u32, options: &Options) -> Result<()> {
     if !libraries.iter().any(|it| it.kind.is_traceable()) {
         return Err(nothing_to_trace(&job));
     }
-    let has_driver = libraries
-        .iter()
-        .any(|it| it.kind == LibraryKind::CudaDriver);
-    let probes = load_probes(options, has_driver)?;
+    let probes = load_probes(options)?;
     let why_no_probes = probes.as_ref().err().map(|error| format!("{error:#}"));
 
     let device = if options.inject {
@@ -58,7 +51,7 @@ pub fn attach(pid: u32, options: &Options) -> Result<()> {
         Device::off()
     };
     let ledger = open_ledger(&job, options, true)?;
-    let mut session = Session::new(job, ledger, probes, device);
+    let mut session = Session::new(job, options, ledger, probes, device);
     session.arrive(&libraries, &interrupt)?;
     if interrupt.is_raised() {
         session.discard();
@@ -69,7 +62,7 @@ pub fn attach(pid: u32, options: &Options) -> Result<()> {
         let reason = why_no_probes.unwrap_or("the warnings above say why".into());
         bail!("nothing can be recorded from process {pid}: {reason}");
     }
-    session.record(libraries, options.duration, &interrupt)?;
+    session.record(Some(libraries), &interrupt)?;
     session.finish()
 }
 
@@ -84,14 +77,24 @@ pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> 
     let interrupt = Interrupt::catch()?;
     refuse_existing_output(options)?;
     refuse_unwritable_output(options)?;
-    let probes = load_probes(options, true)?;
+    let probes = load_probes(options)?;
     let mut command = Command::new(program);
     command.args(arguments);
     interrupt.spare(&mut command);
+    let ops = options.level != Level::Minimal && (options.observes() || probes.is_err());
+    let orders = Orders {
+        device: true,
+        ops,
+        detail: options.detail(),
+    };
     let sidecar = options
         .inject
-        .then(|| Sidecar::for_launch(&mut command))
-        .transpose()?;
+        .then(|| Sidecar::for_launch(&mut command, orders, ops));
+    let sidecar = sidecar.transpose()?;
+    let nvtx = command
+        .get_envs()
+        .find(|(name, _)| *name == "NVTX_INJECTION64_PATH");
+    let nvtx = nvtx.and_then(|(_, path)| File::open(path?).ok());
     let child = command.spawn().map_err(|error| {
         anyhow!(
             "cannot run {}: {error}. Check its path, as sudo resets PATH",
@@ -106,14 +109,16 @@ pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> 
     }
     let device = sidecar.map_or_else(Device::off, |mut sidecar| {
         sidecar.launched(child.id());
-        Device::launched(sidecar)
+        Device::launched(sidecar, orders)
     });
     let capture = Job::open(child.id()).and_then(|job| {
         // A progress line would tangle with what the job prints.
         let ledger = open_ledger(&job, options, !std::io::stdout().is_terminal())?;
         let why_no_probes = probes.as_ref().err().map(|error| format!("{error:#}"));
-        let mut session = Session::new(Arc::new(job), ledger, probes, device);
-        session.record(Vec::new(), options.duration, &interrupt)?;
+        let mut session = Session::new(Arc::new(job), options, ledger, probes, device);
+        nvtx.into_iter()
+            .for_each(|sidecar| session.probe_nvtx(sidecar));
+        session.record(None, &interrupt)?;
         if session.has_any_source() {
             return session.finish();
         }
@@ -129,9 +134,12 @@ pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> 
 }
 
 /// The outer error is for when the sidecar could not go on alone either.
-fn load_probes(options: &Options, may_use_gpu: bool) -> Result<Result<Probes>> {
+fn load_probes(options: &Options) -> Result<Result<Probes>> {
     match Probes::load(options.single_links) {
-        Err(error) if !(options.inject && may_use_gpu) => Err(error),
+        Err(error) if options.budget.is_some() => {
+            Err(error.context("--budget needs the step probe"))
+        }
+        Err(error) if !options.inject => Err(error),
         probes => Ok(probes),
     }
 }

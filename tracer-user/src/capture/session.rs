@@ -1,83 +1,106 @@
-//! One capture, from waiting for its sources to the finished trace.
+//! One capture, from timing the untraced job to the finished trace.
 
+use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use tracer_store::Source;
+use anyhow::Result;
+use tracer_store::{Selection, Source};
 
 use super::device::Device;
+use super::host::{Host, Recording};
 use super::interrupt::Interrupt;
 use super::ledger::Ledger;
-use super::relief::Relief;
+use super::options::{Level, Options};
+use super::pace::{Budget, Mode, Pace, Timetable, Usage};
+use super::stopwatch::{LEAST_STEPS, Share, Stopwatch};
 use super::watch::{Found, Watcher};
-use crate::clock::Window;
-use crate::job::{Job, Library, LibraryKind, pid_options};
+use super::workers::Workers;
+use crate::job::{Job, Library, LibraryKind};
 use crate::probes::Probes;
-use crate::probes::plan::Scope;
+use crate::sidecar::Orders;
+use crate::windows::Windows;
 
 /// Hits do not wake the collector, as that would cost the job's threads; it looks this often.
 const POLL: Duration = Duration::from_millis(10);
 const LEAD_IN: Duration = Duration::from_millis(20);
-const SEARCH_NS: i64 = 2_000_000_000;
 const CUPTI_START_LIMIT: Duration = Duration::from_secs(60);
 const CUPTI_LEAVE_LIMIT: Duration = Duration::from_secs(20);
+/// Steps are timed for this long in each mode, or longer if the job shows steps but too few.
+const TIMING: Duration = Duration::from_millis(300);
+const TIMING_LIMIT: Duration = Duration::from_secs(3);
 
-const SINGLE_LINKS: &str = "this kernel lacks working uprobe_multi links, so single links record \
-    only the commonest operators and CUDA calls: Linux 6.10 or later records them all";
-
-pub struct Session {
+pub struct Session<'a> {
     job: Arc<Job>,
+    options: &'a Options,
     ledger: Ledger,
-    probes: Option<Probes>,
+    host: Host,
     device: Device,
-    relief: Relief,
-    window: Window,
+    stopwatch: Stopwatch,
+    pace: Pace,
+    wanted: Mode,
+    /// CUPTI's measured share, as of the last burst.
+    cupti_share: Option<Share>,
+    last_step: Option<u32>,
+    workers: Workers,
+    is_nvtx_injected: bool,
     job_exited: bool,
-    /// Descendants with libtorch or CUDA, as last seen while the job itself showed no training.
-    workers: Vec<u32>,
 }
 
-impl Session {
-    /// `probes` is an error where eBPF is not to be had. The other source then goes on alone.
-    pub fn new(job: Arc<Job>, mut ledger: Ledger, probes: Result<Probes>, device: Device) -> Self {
-        let note = match &probes {
-            Ok(probes) if probes.scope() == Scope::Everything => None,
-            Ok(_) => Some(SINGLE_LINKS.to_owned()),
-            Err(error) => Some(format!("no operators or steps: {error:#}")),
-        };
-        if let Some(note) = note {
-            ledger.warn(Source::Ops, &note);
-            ledger.warn(Source::CudaCalls, &note);
+impl<'a> Session<'a> {
+    pub fn new(
+        job: Arc<Job>,
+        options: &'a Options,
+        mut ledger: Ledger,
+        probes: Result<Probes>,
+        device: Device,
+    ) -> Self {
+        let recorder = &mut ledger.recorder;
+        match options.windows.clone() {
+            Some(Windows::Steps(steps)) => {
+                recorder.select(Selection::Steps(Box::new(move |step| steps.contains(step))))
+            }
+            Some(Windows::Durations(ranges)) => recorder.select(Selection::Durations(ranges)),
+            None if options.budget.is_some() => recorder.select(Selection::WholeSteps),
+            None => {}
+        }
+        if let Some(name) = &options.step_on {
+            recorder.step_on(name);
+        }
+        if let Some(duration) = options.keep {
+            recorder.keep(duration, options.max_bytes);
         }
         Self {
+            host: Host::new(probes, options, &mut ledger),
             job,
+            options,
             ledger,
-            probes: probes.ok(),
             device,
-            relief: Relief::default(),
-            window: Window {
-                start_ns: i64::MAX,
-                end_ns: i64::MAX,
-            },
+            stopwatch: Stopwatch::default(),
+            pace: Pace::Steady,
+            wanted: Mode::OFF,
+            cupti_share: None,
+            last_step: None,
+            workers: Workers::default(),
+            is_nvtx_injected: false,
             job_exited: false,
-            workers: Vec::new(),
         }
     }
 
-    /// Brings in every source that these libraries allow, and waits until each is live.
+    /// Times a running job's steps, then brings in every source and waits until each is live.
     pub fn arrive(&mut self, libraries: &[Library], interrupt: &Interrupt) -> Result<()> {
         self.ledger.console.status("attaching");
-        if libraries
-            .iter()
-            .any(|it| it.kind == LibraryKind::CudaDriver)
-        {
-            self.device.driver_loaded(self.job.pid());
-        }
         for library in libraries {
-            self.adopt(Found::plan(library.clone(), self.scope()));
+            self.adopt(Found::plan(library, self.host.brief().as_ref()));
         }
+        self.host.start(&self.job)?;
+        self.time_steps("timing the job's steps before tracing", || {
+            interrupt.is_raised()
+        })?;
+
         let waiting = Instant::now();
+        self.wanted = Mode::ALL;
+        self.step()?;
         while self.device.is_starting() && !interrupt.is_raised() && !self.job_exited {
             if waiting.elapsed() > CUPTI_START_LIMIT {
                 let note = "CUPTI had not started after a minute, so recording began without it";
@@ -89,113 +112,106 @@ impl Session {
                 .status("waiting for CUPTI to start, which can take 15 s");
             self.step()?;
         }
+        // A head start, to see the ops that are under way when the window opens.
+        self.obey();
+        std::thread::sleep(LEAD_IN);
         Ok(())
     }
 
-    pub fn has_any_source(&self) -> bool {
-        self.ledger.has_any_source()
+    /// Probes the sidecar's NVTX hooks, before a launched job has loaded them.
+    pub fn probe_nvtx(&mut self, sidecar: File) {
+        let (path, brief) = ("the sidecar".into(), self.host.brief());
+        self.adopt(Found::in_file(
+            LibraryKind::Nvtx,
+            path,
+            || Ok(sidecar),
+            brief.as_ref(),
+        ));
+        self.is_nvtx_injected = true;
     }
 
-    /// Records until the duration is up, the user interrupts or the job exits.
-    pub fn record(
-        &mut self,
-        known: Vec<Library>,
-        duration: Option<Duration>,
-        interrupt: &Interrupt,
-    ) -> Result<()> {
-        if let Some(probes) = &mut self.probes {
-            match self.job.namespace() {
-                Ok(namespace) => probes.start(namespace)?,
-                Err(_) if self.job.exits_within(POLL) => {}
-                Err(error) => return Err(error),
-            }
-        }
-        self.window.start_ns = self.ledger.clock.now();
-        // The probes get a head start, to see the ops that are under way when the window opens.
-        if self.has_any_source() {
-            std::thread::sleep(LEAD_IN);
-        }
-        self.ledger.recorder.begin(self.ledger.clock.now());
-        let watcher = Watcher::start(Arc::clone(&self.job), known, self.scope());
+    pub fn has_any_source(&self) -> bool {
+        self.ledger.has_any_source() || self.host.sees_steps()
+    }
 
-        let (mut since_ns, mut next_search_ns) = (None, self.window.start_ns + SEARCH_NS);
+    /// Records until there is nothing more to record, the user interrupts or the job exits.
+    /// `known` is `None` for a job that has just been launched.
+    pub fn record(&mut self, known: Option<Vec<Library>>, interrupt: &Interrupt) -> Result<()> {
+        self.host.start(&self.job)?;
+        self.begin(known.is_none());
+        let watcher = Watcher::start(
+            Arc::clone(&self.job),
+            known.unwrap_or_default(),
+            self.host.brief(),
+        );
+        let mut since_ns = None;
         while !interrupt.is_raised() && !self.job_exited {
             while let Some(found) = watcher.next() {
                 self.adopt(found);
             }
             let now_ns = self.ledger.clock.now();
-            self.arrange_probes(now_ns);
-            if now_ns > next_search_ns {
-                next_search_ns = now_ns + SEARCH_NS;
-                self.look_for_workers();
-            }
-            if since_ns.is_none() && self.has_any_source() {
-                since_ns = Some(now_ns);
-                self.announce(duration);
-            }
-            if let Some(since_ns) = since_ns {
-                // The duration is that of whole data, so it starts again when CUPTI joins late.
-                let whole_ns = since_ns.max(self.device.live_since_ns.unwrap_or(0));
-                let elapsed = Duration::from_nanos((now_ns - whole_ns).max(0) as u64);
-                let grace = if self.device.is_starting() {
-                    CUPTI_START_LIMIT
-                } else {
-                    Duration::ZERO
-                };
-                if duration.is_some_and(|duration| elapsed >= duration.saturating_add(grace)) {
-                    break;
-                }
-                self.ledger
-                    .console
-                    .progress(elapsed, &self.ledger.recorder.progress());
-            }
+            let Some(mode) = self.next_mode(now_ns) else {
+                break;
+            };
+            self.wanted = mode;
             self.step()?;
+            self.workers
+                .search(&self.job, now_ns, &self.ledger.recorder.progress());
+            if since_ns.is_none() && self.has_any_source() {
+                since_ns = Some(self.ledger.clock.now());
+                self.announce();
+            }
+            if since_ns.is_some_and(|since_ns| self.is_time_up(since_ns)) || self.is_full() {
+                break;
+            }
         }
         Ok(())
     }
 
-    /// Leaves the job and completes the trace.
+    /// Leaves the job, one source at a time to tell their costs apart, and completes the trace.
     pub fn finish(mut self) -> Result<()> {
-        self.window.end_ns = self.ledger.clock.now();
-        self.ledger.recorder.end(self.window.end_ns);
-        if let Some(probes) = &mut self.probes {
-            probes.stop()?;
+        let end_ns = self.ledger.clock.now();
+        self.ledger.recorder.end(end_ns);
+        self.host.end(end_ns);
+        self.stopwatch.end(end_ns);
+        if let Pace::Windows(timetable) = std::mem::replace(&mut self.pace, Pace::Steady) {
+            for complaint in timetable.complaints(end_ns) {
+                self.ledger.warn(Source::Ops, &complaint);
+            }
         }
-        if self.device.is_starting() {
+        if self.device.is_starting() && self.device.first_live_ns.is_none() {
             let note = "the capture ended while CUPTI was starting: capture for longer";
             self.ledger.warn(Source::Cupti, note);
         }
-        self.device.stop();
-        self.look_for_workers();
-        let leaving = Instant::now();
-        loop {
-            self.ledger.console.status("detaching");
-            let idle = !self.step()?;
-            if idle && (self.device.is_over() || self.job_exited) {
-                break;
-            }
-            if leaving.elapsed() > CUPTI_LEAVE_LIMIT {
-                let note = "CUPTI did not hand over its last records in time, so kernels near the \
-                    end may be missing: check whether the job is stopped or hung";
-                self.ledger.warn(Source::Cupti, note);
-                break;
-            }
+        self.workers
+            .search(&self.job, i64::MAX, &self.ledger.recorder.progress());
+        self.host
+            .drain_to(end_ns, self.device.observed_ns, &mut self.ledger)?;
+
+        let has_steps = self
+            .last_step
+            .is_some_and(|step| step as usize >= LEAST_STEPS);
+        self.wanted = Mode {
+            ops: false,
+            device: self.device.is_on() == Some(true),
+        };
+        if has_steps && self.wanted.device && self.stopwatch.steps_in(Mode::DEVICE) < LEAST_STEPS {
+            self.time_steps("timing the job's steps with CUPTI alone", || false)?;
         }
-        for (source, note) in [
-            (Source::Ops, "the job has not loaded libtorch"),
-            (Source::CudaCalls, "the job has not loaded CUDA"),
-            (Source::Cupti, "the job has not used a GPU"),
-        ] {
-            self.ledger.explain_absence(source, note);
+        self.wanted = Mode::OFF;
+        self.leave()?;
+        if has_steps {
+            self.time_steps("timing the job's steps after tracing", || false)?;
         }
-        let recorded = self.ledger.recorder.progress();
-        if recorded.steps + recorded.kernels == 0 && !self.workers.is_empty() {
-            let note = format!(
-                "child processes are not traced: if this one only launches the job, try {}",
-                pid_options(&self.workers)
-            );
-            self.ledger.warn(Source::Ops, &note);
-        }
+        self.host.stop()?;
+
+        self.explain();
+        let [had_ops, had_device] =
+            [Source::Ops, Source::Cupti].map(|it| self.ledger.has_started(it));
+        let rows = self
+            .stopwatch
+            .rows(self.options.budget.is_some(), had_ops, had_device);
+        self.ledger.recorder.inflation(rows);
         self.ledger.recorder.finish()?;
         Ok(())
     }
@@ -205,98 +221,204 @@ impl Session {
         self.ledger.recorder.discard();
     }
 
-    fn arrange_probes(&mut self, now_ns: i64) {
-        let has_losses = self.ledger.recorder.progress().lost > 0;
-        let launches = self.relief.needs_probes(now_ns, has_losses);
-        if let Some(Err(error)) = self.probes.as_mut().map(|probes| probes.arrange(launches))
-            && !self.job.exits_within(Duration::ZERO)
-        {
-            self.ledger.warn(
-                Source::CudaCalls,
-                &format!("launches are no longer probed: {error:#}"),
-            );
+    fn begin(&mut self, is_launched: bool) {
+        let now_ns = self.ledger.clock.now();
+        self.ledger.recorder.begin(now_ns);
+        self.host.begin(now_ns);
+        self.stopwatch.begin(now_ns);
+        self.last_step = None;
+        if let Some(windows) = self.options.windows.clone() {
+            let step_ns = self.stopwatch.baseline_ns();
+            self.pace = Pace::Windows(Timetable::new(windows, now_ns, is_launched, step_ns));
+        } else if let Some(share) = self.options.budget {
+            self.pace = Pace::Budget(Box::new(Budget::new(share, now_ns, self.usage())));
         }
     }
 
-    /// A launcher such as torchrun imports torch too, so only its silence gives it away.
-    fn look_for_workers(&mut self) {
-        let recorded = self.ledger.recorder.progress();
-        if recorded.steps + recorded.kernels == 0 && self.workers.is_empty() {
-            self.workers = self.job.traceable_descendants();
+    fn adopt(&mut self, found: Found) {
+        self.device.has_driver |= found.kind == LibraryKind::CudaDriver;
+        self.device.has_torch |= found.kind == LibraryKind::Torch;
+        // NVTX's own library hands each range to the sidecar, which would show it a second time.
+        if !(found.kind == LibraryKind::Nvtx && self.is_nvtx_injected) {
+            self.host.adopt(&self.job, found, &mut self.ledger);
         }
     }
 
-    fn scope(&self) -> Option<Scope> {
-        self.probes.as_ref().map(Probes::scope)
+    /// What should be on now, or `None` when the last window is over.
+    fn next_mode(&mut self, now_ns: i64) -> Option<Mode> {
+        let (usage, actual) = (self.usage(), self.actual());
+        let budget = match &mut self.pace {
+            Pace::Steady => return Some(Mode::ALL),
+            Pace::Windows(timetable) => return timetable.mode(now_ns),
+            Pace::Budget(budget) => budget,
+        };
+        let has_ops = self.host.ops_since_ns.is_some() || self.host.recording == Recording::Nothing;
+        let is_whole = has_ops && actual.is_some();
+        let mode = budget.mode(now_ns, usage, actual, is_whole, self.cupti_share);
+        if mode != self.wanted {
+            self.cupti_share = self.stopwatch.cupti_share();
+        }
+        if budget.too_dear.is_some() {
+            let note = "CUPTI alone would take most of the budget or more, so device activity is \
+                sampled too: a larger --budget records more of it";
+            self.ledger.warn(Source::Cupti, note);
+        }
+        Some(mode)
     }
 
-    fn announce(&self, duration: Option<Duration>) {
-        let until = duration.map_or(
-            "until it exits or you press Ctrl-C".to_owned(),
-            |duration| format!("for {}", humantime::format_duration(duration)),
-        );
+    fn usage(&self) -> Usage {
+        Usage {
+            hits: self.host.hits(),
+            observed: self.host.observed,
+            launches: self.device.launches,
+        }
+    }
+
+    /// What is on, unless CUPTI is on its way in or out.
+    fn actual(&self) -> Option<Mode> {
+        let ops = self.host.ops_since_ns.is_some();
+        self.device.is_on().map(|device| Mode { ops, device })
+    }
+
+    fn is_time_up(&self, since_ns: i64) -> bool {
+        // The duration is that of whole data, so it starts again when CUPTI joins late.
+        let whole_ns = since_ns.max(self.device.first_live_ns.unwrap_or(0));
+        let elapsed = Duration::from_nanos((self.ledger.clock.now() - whole_ns).max(0) as u64);
+        self.ledger
+            .console
+            .progress(elapsed, &self.ledger.recorder.progress());
+        let is_joining = self.device.is_starting() && self.device.first_live_ns.is_none();
+        let grace = if is_joining {
+            CUPTI_START_LIMIT
+        } else {
+            Duration::ZERO
+        };
+        self.options
+            .duration
+            .is_some_and(|duration| elapsed >= duration.saturating_add(grace))
+    }
+
+    fn is_full(&mut self) -> bool {
+        let progress = self.ledger.recorder.progress();
+        let is_full = self.options.keep.is_none()
+            && progress.bytes + progress.pending_bytes >= self.options.max_bytes;
+        if is_full {
+            let note = "the capture ended when the trace reached --max-size: raise that, or keep \
+                only the latest part with --keep";
+            self.ledger.warn(Source::Ops, note);
+        }
+        is_full
+    }
+
+    fn announce(&self) {
+        let until = match (self.options.duration, &self.pace) {
+            (Some(duration), _) => format!("for {}", humantime::format_duration(duration)),
+            (None, Pace::Windows(_)) => "until its last window ends".into(),
+            (None, _) => "until it exits or you press Ctrl-C".into(),
+        };
         self.ledger
             .console
             .say(&format!("recording process {} {until}", self.job.pid()));
     }
 
-    /// Probes a library. One that cannot be probed costs only what it would have shown.
-    fn adopt(&mut self, Found { library, planned }: Found) {
-        if library.kind == LibraryKind::CudaDriver {
-            self.device.driver_loaded(self.job.pid());
-        }
-        let (Some(probes), Some(planned)) = (&mut self.probes, planned) else {
-            return;
-        };
-        let source = match library.kind {
-            LibraryKind::CudaRuntime | LibraryKind::CudaDriver => Source::CudaCalls,
-            _ => Source::Ops,
-        };
-        let attached = planned.and_then(|(file, plan)| {
-            let names = self.ledger.recorder.names();
-            probes
-                .attach(&self.job, file, &plan, names)
-                .context("the kernel refused")?;
-            Ok(plan)
-        });
-        match attached {
-            Ok(plan) => {
-                if library.kind.is_traceable() && !plan.functions.is_empty() {
-                    self.ledger.live(source, self.ledger.clock.now());
-                }
-                plan.gaps
-                    .iter()
-                    .for_each(|gap| self.ledger.warn(source, gap));
+    /// Lets the job run in the wanted mode for long enough to time its steps.
+    fn time_steps(&mut self, status: &'static str, is_cancelled: impl Fn() -> bool) -> Result<()> {
+        let (start, hits) = (Instant::now(), self.host.hits());
+        while self.host.sees_steps() && !self.job_exited && !is_cancelled() {
+            let needs_more =
+                self.host.hits() > hits && self.stopwatch.steps_in(self.wanted) < LEAST_STEPS;
+            let limit = if needs_more { TIMING_LIMIT } else { TIMING };
+            if start.elapsed() >= self.options.baseline.unwrap_or(limit) {
+                break;
             }
-            Err(_) if self.job.exits_within(Duration::ZERO) => {}
-            Err(error) => {
-                let note = format!("{} is not probed: {error:#}", library.path.display());
-                self.ledger.warn(source, &note);
+            self.ledger.console.status(status);
+            self.step()?;
+        }
+        Ok(())
+    }
+
+    fn leave(&mut self) -> Result<()> {
+        self.device.stop();
+        let leaving = Instant::now();
+        loop {
+            self.ledger.console.status("detaching");
+            let idle = !self.step()?;
+            if idle && (self.device.is_over() || self.job_exited) {
+                return Ok(());
+            }
+            if leaving.elapsed() > CUPTI_LEAVE_LIMIT {
+                let note = "CUPTI did not hand over its last records in time, so kernels near the \
+                    end may be missing: check whether the job is stopped or hung";
+                self.ledger.warn(Source::Cupti, note);
+                return Ok(());
             }
         }
+    }
+
+    fn explain(&mut self) {
+        let no_ops = match self.options.level {
+            Level::Minimal => "--level minimal records no operators",
+            _ => "the job has not loaded libtorch",
+        };
+        for (source, note) in [
+            (Source::Ops, no_ops),
+            (Source::CudaCalls, "the job has not used CUDA"),
+            (Source::Cupti, "the job has not used a GPU"),
+        ] {
+            self.ledger.explain_absence(source, note);
+        }
+        if let Some(note) = self.workers.note(&self.ledger.recorder.progress()) {
+            self.ledger.warn(Source::Ops, &note);
+        }
+    }
+
+    /// Switches sources to what is wanted.
+    fn obey(&mut self) {
+        let is_observing = self.host.recording == Recording::Observer;
+        let orders = Orders {
+            device: self.wanted.device,
+            ops: is_observing && (self.wanted.ops || !self.host.has_probes()),
+            detail: self.options.detail(),
+        };
+        self.device.order(orders, self.job.pid());
+        let used_only = matches!(&self.pace, Pace::Budget(budget) if budget.trusts_used_sites());
+        self.host
+            .arrange(&self.job, self.wanted.ops, used_only, &mut self.ledger);
+        self.stopwatch.note(self.actual(), self.ledger.clock.now());
     }
 
     /// Moves what has arrived into the trace, then rests unless more is waiting. Returns whether
     /// another step is due at once, as it is when the job has just exited.
     fn step(&mut self) -> Result<bool> {
-        let ledger = &mut self.ledger;
-        let (mut watermark_ns, mut more) = (ledger.clock.now(), false);
-        if let Some(probes) = &mut self.probes {
-            let on_launch = |tid, time_ns| self.relief.saw_hit(tid, time_ns);
-            let drained =
-                probes.drain(&ledger.clock, self.window, &mut ledger.recorder, on_launch)?;
-            (watermark_ns, more) = (drained.watermark_ns, drained.more);
-            drained
-                .gap
-                .into_iter()
-                .for_each(|gap| ledger.probes_missed(gap));
-        }
-        more |= self.device.poll(ledger, &mut self.relief);
-        ledger.recorder.advance(watermark_ns)?;
+        let mut more = self.device.poll(&mut self.ledger, &mut self.host);
+        more |= self.host.drain(self.device.observed_ns, &mut self.ledger)?;
+        self.count_steps();
+        self.obey();
         let exited_before = self.job_exited;
         self.job_exited = self
             .job
             .exits_within(if more { Duration::ZERO } else { POLL });
         Ok(more || self.job_exited != exited_before)
+    }
+
+    fn count_steps(&mut self) {
+        for step in self.host.take_steps() {
+            if self.last_step.replace(step.step) >= Some(step.step) {
+                self.stopwatch.forget_steps();
+            }
+            let mode = self.stopwatch.saw_step(&step);
+            match &mut self.pace {
+                Pace::Steady => {}
+                Pace::Windows(timetable) => {
+                    let is_covered = self.host.recording == Recording::Nothing
+                        || self
+                            .host
+                            .ops_since_ns
+                            .is_some_and(|since_ns| since_ns <= step.start_ns);
+                    timetable.saw_step(&step, is_covered);
+                }
+                Pace::Budget(budget) => budget.saw_step(step.dur_ns, mode.is_none()),
+            }
+        }
     }
 }

@@ -2,6 +2,7 @@
 //! thread.
 
 use std::fs::File;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread;
@@ -10,22 +11,36 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::job::{Job, Library, LibraryKind};
-use crate::probes::plan::{Plan, Scope, plan};
+use crate::probes::plan::{Brief, Plan, plan};
 
 pub struct Found {
-    pub library: Library,
+    pub kind: LibraryKind,
+    pub path: PathBuf,
     /// Absent when there are no probes to plan for.
     pub planned: Option<Result<(File, Plan)>>,
 }
 
 impl Found {
-    pub fn plan(library: Library, scope: Option<Scope>) -> Self {
-        let planned = scope.map(|scope| {
-            let file = library.open()?;
-            let plan = plan(&file, library.kind, scope)?;
+    pub fn plan(library: &Library, brief: Option<&Brief>) -> Self {
+        Self::in_file(library.kind, library.path.clone(), || library.open(), brief)
+    }
+
+    pub fn in_file(
+        kind: LibraryKind,
+        path: PathBuf,
+        open: impl FnOnce() -> Result<File>,
+        brief: Option<&Brief>,
+    ) -> Self {
+        let planned = brief.map(|brief| {
+            let file = open()?;
+            let plan = plan(&file, kind, brief)?;
             Ok((file, plan))
         });
-        Self { library, planned }
+        Self {
+            kind,
+            path,
+            planned,
+        }
     }
 }
 
@@ -36,14 +51,14 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    pub fn start(job: Arc<Job>, mut known: Vec<Library>, scope: Option<Scope>) -> Self {
+    pub fn start(job: Arc<Job>, mut known: Vec<Library>, brief: Option<Brief>) -> Self {
         let ((report, found), (_stop, stopped)) = (channel(), channel());
         thread::spawn(move || {
             while stopped.recv_timeout(pause(&known)) == Err(RecvTimeoutError::Timeout) {
                 for library in job.libraries().unwrap_or_default() {
                     if known.iter().all(|it| it.identity != library.identity) {
                         known.push(library.clone());
-                        let _ = report.send(Found::plan(library, scope));
+                        let _ = report.send(Found::plan(&library, brief.as_ref()));
                     }
                 }
             }

@@ -17,6 +17,8 @@ pub enum LibraryKind {
     /// It has its own copy of the boxed dispatch, which may stand in for libtorch's.
     TorchBindings,
     TorchCuda,
+    /// NVTX as a shared library, as PyTorch 2.4 has it, or the sidecar's hooks for it.
+    Nvtx,
     Torch,
     CudaDriver,
     CudaRuntime,
@@ -38,6 +40,7 @@ impl LibraryKind {
             b"libtorch_cpu" => Self::Torch,
             b"libtorch_python" => Self::TorchBindings,
             b"libtorch_cuda" => Self::TorchCuda,
+            b"libnvToolsExt" => Self::Nvtx,
             b"libcudart" => Self::CudaRuntime,
             b"libcuda" => Self::CudaDriver,
             b"libstdc++" | b"libc++abi" => Self::CxxRuntime,

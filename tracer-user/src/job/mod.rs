@@ -67,6 +67,10 @@ impl Job {
         poll(&mut exit, timeout) == Ok(1)
     }
 
+    pub fn has_exited(&self) -> bool {
+        self.exits_within(Duration::ZERO)
+    }
+
     pub fn command(&self) -> String {
         let words = fs::read(format!("/proc/{}/cmdline", self.pid)).unwrap_or_default();
         String::from_utf8_lossy(&words)

@@ -14,6 +14,7 @@ use super::ranges::Ranges;
 
 /// Runtime launches in a row that must reach the driver's probe before theirs is given up.
 const PROOF_OF_DRIVER: u32 = 32;
+const MAX_PUSHED: usize = 1024;
 /// Idle threads are forgotten when there are more than this many.
 const MAX_THREADS: usize = 4096;
 
@@ -35,6 +36,8 @@ struct Frame {
 struct Thread {
     /// Outermost first.
     frames: Vec<Frame>,
+    /// Open NVTX ranges, outermost first. One whose name could not be read has no token.
+    pushed: Vec<Option<SpanToken>>,
     /// The stack pointer of the frame that has just returned. Its other exit sites may yet fire.
     just_returned: u64,
     /// The runtime call that was the thread's last hit, with its stack pointer.
@@ -64,10 +67,31 @@ impl Frames {
 
     /// Gives up all that is open, at a gap in the hits: any of it may have ended unseen.
     pub fn abandon(&mut self, time_ns: i64, sink: &mut impl Sink) {
-        for (tid, mut thread) in self.threads.drain() {
-            thread.unwind(u64::MAX, Ending::Lost, (tid, time_ns), sink);
-        }
+        self.abandon_functions(|_| true, time_ns, sink);
         self.ranges.abandon(time_ns, sink);
+    }
+
+    /// Gives up the open calls of functions whose probes are gone, and NVTX ranges with them.
+    pub fn abandon_functions(
+        &mut self,
+        is_gone: impl Fn(u32) -> bool,
+        time_ns: i64,
+        sink: &mut impl Sink,
+    ) {
+        for (&tid, thread) in &mut self.threads {
+            thread.runtime_call = None;
+            let frames = thread
+                .frames
+                .extract_if(.., |frame| is_gone(frame.function));
+            let tokens: Vec<_> = thread
+                .pushed
+                .drain(..)
+                .chain(frames.map(|it| it.token))
+                .collect();
+            for token in tokens.into_iter().rev() {
+                close(token, Ending::Lost, (tid, time_ns), sink);
+            }
+        }
     }
 
     /// `name` is what followed the hit in its record.
@@ -78,7 +102,8 @@ impl Frames {
             return sink.lost("unknown probe");
         };
         if self.threads.len() > MAX_THREADS {
-            self.threads.retain(|_, thread| !thread.frames.is_empty());
+            self.threads
+                .retain(|_, thread| thread.frames.len() + thread.pushed.len() > 0);
         }
         let (tid, stack_pointer) = (Tid(hit.tid), hit.address);
         let thread = self.threads.entry(tid).or_default();
@@ -131,6 +156,14 @@ impl Frames {
                 }
                 return;
             }
+            (Action::Push, _) => {
+                let name = text(name, sink).map(|name| sink.names().intern(&name));
+                return thread.push(name, token, at, sink);
+            }
+            (Action::Pop, _) => {
+                let range = thread.pushed.pop().flatten();
+                return close(range, Ending::Returned, at, sink);
+            }
             (Action::RangeEnded, _) => return self.ranges.end(hit.address, time_ns, sink),
             (Action::Enter | Action::RangeRequested, _) => return sink.lost("unknown probe"),
         };
@@ -155,6 +188,29 @@ impl Frames {
 }
 
 impl Thread {
+    fn push(
+        &mut self,
+        name: Option<NameId>,
+        token: SpanToken,
+        at: (Tid, i64),
+        sink: &mut impl Sink,
+    ) {
+        if self.pushed.len() == MAX_PUSHED {
+            close(self.pushed.remove(0), Ending::Lost, at, sink);
+        }
+        self.pushed.push(name.map(|_| token));
+        if let Some(name) = name {
+            let ((tid, time_ns), kind) = (at, SpanKind::Annotation);
+            sink.event(HostEvent::Open {
+                tid,
+                time_ns,
+                token,
+                kind,
+                name,
+            });
+        }
+    }
+
     /// An exit with no frame is that of a call that began before the window.
     fn exit(&mut self, function: u32, stack_pointer: u64, at: (Tid, i64), sink: &mut impl Sink) {
         if stack_pointer <= self.just_returned {
@@ -163,28 +219,31 @@ impl Thread {
         self.unwind(stack_pointer - 1, Ending::Lost, at, sink);
         if let Some(frame) = self.frames.pop_if(|frame| frame.function == function) {
             self.just_returned = frame.stack_pointer;
-            frame.close(Ending::Returned, at, sink);
+            close(frame.token, Ending::Returned, at, sink);
         }
     }
 
     /// Closes the frames that were entered at or below a stack pointer.
     fn unwind(&mut self, stack_pointer: u64, ending: Ending, at: (Tid, i64), sink: &mut impl Sink) {
         while let Some(frame) = self.frames.pop_if(|it| it.stack_pointer <= stack_pointer) {
-            frame.close(ending, at, sink);
+            close(frame.token, ending, at, sink);
         }
     }
 }
 
-impl Frame {
-    fn close(self, ending: Ending, (tid, time_ns): (Tid, i64), sink: &mut impl Sink) {
-        if let Some(token) = self.token {
-            sink.event(HostEvent::Close {
-                tid,
-                time_ns,
-                token,
-                ending,
-            });
-        }
+fn close(
+    token: Option<SpanToken>,
+    ending: Ending,
+    (tid, time_ns): (Tid, i64),
+    sink: &mut impl Sink,
+) {
+    if let Some(token) = token {
+        sink.event(HostEvent::Close {
+            tid,
+            time_ns,
+            token,
+            ending,
+        });
     }
 }
 

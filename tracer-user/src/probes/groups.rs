@@ -8,32 +8,36 @@ use anyhow::Result;
 use tracer_common::probe::Cookie;
 use tracer_store::event::CallClass;
 
-use super::plan::Role;
+use super::plan::{Function, Role};
 use super::program::{Link, Program};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Group {
-    Lasting,
+    /// What tells of steps. It is attached throughout.
+    Steps,
+    Ops,
+    /// A job that hangs in one gets no record of it from CUPTI.
+    Syncs,
     /// The driver's launches, and graph launches, copies and memsets.
     Submissions,
     RuntimeLaunches,
 }
 
 impl Group {
-    pub fn of<Name>(role: &Role<Name>) -> Self {
-        match role {
-            // A job that hangs in one gets no record of it from CUPTI.
+    pub fn of(function: &Function) -> Self {
+        match function.role {
+            _ if function.marks_steps => Self::Steps,
             Role::Call {
                 class: CallClass::Sync,
                 ..
-            } => Self::Lasting,
+            } => Self::Syncs,
             Role::Call {
                 class: CallClass::Launch,
                 is_driver: false,
                 ..
             } => Self::RuntimeLaunches,
             Role::Call { .. } => Self::Submissions,
-            _ => Self::Lasting,
+            Role::Span { .. } | Role::Other => Self::Ops,
         }
     }
 }
@@ -65,18 +69,25 @@ impl Groups {
         });
     }
 
-    /// Attaches the wanted groups and removes the others. A batch that fails is forgotten.
+    /// Attaches the wanted groups and removes the others. `has_place` picks the functions of a
+    /// group that is being attached. A batch that fails is forgotten.
     pub fn arrange(
         &mut self,
         program: &mut Program,
         pid: u32,
         wanted: impl Fn(Group) -> bool,
+        has_place: impl Fn(Group, u32) -> bool,
     ) -> Result<()> {
         self.close(|group| !wanted(group));
         let mut outcome = Ok(());
         self.batches.retain_mut(|batch| {
             if wanted(batch.group) && batch.links.is_empty() {
-                match program.attach(&batch.file, &batch.sites, pid) {
+                let mut sites = batch.sites.clone();
+                sites.retain(|(_, cookie)| has_place(batch.group, cookie.tag().function()));
+                if sites.is_empty() {
+                    return true;
+                }
+                match program.attach(&batch.file, &sites, pid) {
                     Ok(links) => batch.links = links,
                     Err(error) => outcome = Err(error),
                 }

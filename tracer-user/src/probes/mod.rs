@@ -3,7 +3,7 @@
 mod frames;
 mod groups;
 mod multi;
-mod operators;
+pub(crate) mod operators;
 pub mod plan;
 mod program;
 mod ranges;
@@ -16,14 +16,14 @@ use std::sync::Arc;
 use anyhow::Result;
 use tracer_common::probe::{Cookie, Hit, Tag};
 use tracer_store::Recorder;
-use tracer_store::event::{CallClass, HostEvent, Tid};
+use tracer_store::event::HostEvent;
 use tracer_store::names::Names;
 
 use self::frames::{Frames, Sink};
 use self::groups::{Group, Groups};
 use self::plan::{Plan, Scope};
 use self::program::Program;
-use crate::clock::{Clock, Window};
+use crate::clock::Clock;
 use crate::job::{Job, Namespace};
 
 const LOSS_SOURCE: &str = "ebpf";
@@ -41,12 +41,33 @@ pub struct Drained {
     pub gap: Option<Range<i64>>,
 }
 
+/// What is attached besides the step probe.
+#[derive(Clone, Copy, Default)]
+pub struct Wanted {
+    pub ops: bool,
+    /// Whether launches and copies are probed along with the ops.
+    pub launches: bool,
+    /// Whether to leave out the operators that the job has not used so far.
+    pub used_only: bool,
+}
+
+struct Probed {
+    marks_steps: bool,
+    is_used: bool,
+}
+
 /// Dropping this removes every probe from the job.
 pub struct Probes {
     program: Program,
     frames: Frames,
     groups: Groups,
+    /// By function number.
+    functions: Vec<Probed>,
     pid: u32,
+    wanted: Wanted,
+    /// Attaching and removing take time, so hits of anything but the step probe count from here.
+    ops_from_ns: i64,
+    hits: u64,
     /// Dropped hits in all, and those before the latest hit that was read.
     dropped: u64,
     dropped_before: u64,
@@ -59,11 +80,24 @@ impl Probes {
             program: Program::load(force_single_links)?,
             frames: Frames::default(),
             groups: Groups::default(),
+            functions: Vec::new(),
             pid: 0,
+            wanted: Wanted::default(),
+            ops_from_ns: i64::MAX,
+            hits: 0,
             dropped: 0,
             dropped_before: 0,
             latest_ns: 0,
         })
+    }
+
+    pub fn hits(&self) -> u64 {
+        self.hits
+    }
+
+    /// The time of the last hit that was read.
+    pub fn latest_ns(&self) -> i64 {
+        self.latest_ns
     }
 
     pub fn scope(&self) -> Scope {
@@ -79,29 +113,66 @@ impl Probes {
         for function in &plan.functions {
             let role = function.role.map_name(|name| names.intern(name));
             let number = self.frames.add_function(role);
+            self.functions.push(Probed {
+                marks_steps: function.marks_steps,
+                is_used: false,
+            });
             let sites = function.sites.iter().map(|site| {
                 let cookie = Cookie::new(Tag::new(site.action, number), site.condition);
                 (site.file_offset, cookie)
             });
-            groups.entry(Group::of(&role)).or_default().extend(sites);
+            groups.entry(Group::of(function)).or_default().extend(sites);
         }
         let file = Arc::new(file);
         for (group, sites) in groups {
             self.groups.add(group, Arc::clone(&file), sites);
         }
         self.pid = job.pid();
-        self.arrange(true)
+        self.apply()
+    }
+
+    pub fn arrange(&mut self, wanted: Wanted, clock: &Clock) -> Result<()> {
+        self.wanted = wanted;
+        let applied = self.apply();
+        self.ops_from_ns = if wanted.ops {
+            self.ops_from_ns.min(clock.now())
+        } else {
+            i64::MAX
+        };
+        applied
+    }
+
+    /// Gives up the operators that are open, before their probes go.
+    pub fn abandon_ops(
+        &mut self,
+        time_ns: i64,
+        recorder: &mut Recorder,
+        route: impl FnMut(HostEvent, &mut Recorder),
+    ) {
+        let is_gone = |function: u32| !self.functions[function as usize].marks_steps;
+        self.frames
+            .abandon_functions(is_gone, time_ns, &mut Output { recorder, route });
     }
 
     /// A launch takes at most one trap, once the driver's probes are known to see them all.
-    pub fn arrange(&mut self, launches: bool) -> Result<()> {
+    fn apply(&mut self) -> Result<()> {
+        let Wanted {
+            ops,
+            launches,
+            used_only,
+        } = self.wanted;
         let runtime_launches = launches && !self.frames.driver_sees_launches();
+        let is_wanted = |group| match group {
+            Group::Steps => true,
+            Group::Ops | Group::Syncs => ops,
+            Group::Submissions => ops && launches,
+            Group::RuntimeLaunches => ops && runtime_launches,
+        };
+        let has_place = |group, function: u32| {
+            !used_only || group != Group::Ops || self.functions[function as usize].is_used
+        };
         self.groups
-            .arrange(&mut self.program, self.pid, |group| match group {
-                Group::Lasting => true,
-                Group::Submissions => launches,
-                Group::RuntimeLaunches => runtime_launches,
-            })
+            .arrange(&mut self.program, self.pid, is_wanted, has_place)
     }
 
     pub fn start(&mut self, job: Namespace) -> Result<()> {
@@ -118,14 +189,10 @@ impl Probes {
     pub fn drain(
         &mut self,
         clock: &Clock,
-        window: Window,
         recorder: &mut Recorder,
-        on_launch: impl FnMut(Tid, i64),
+        route: impl FnMut(HostEvent, &mut Recorder),
     ) -> Result<Drained> {
-        let out = &mut Output {
-            recorder,
-            on_launch,
-        };
+        let out = &mut Output { recorder, route };
         let (now_ns, mut count, mut gap) = (clock.now(), 0, None::<Range<i64>>);
         let emptied = self.program.drain(HITS_A_DRAIN, |record| {
             count += 1;
@@ -134,17 +201,22 @@ impl Probes {
             };
             let hit: Hit = bytemuck::pod_read_unaligned(hit);
             let time_ns = clock.since_epoch(hit.time_ns);
-            if window.contains(time_ns) {
-                if hit.dropped > self.dropped_before {
-                    self.dropped_before = hit.dropped;
-                    self.frames.abandon(self.latest_ns, out);
-                    gap = Some(gap.as_ref().map_or(self.latest_ns, |gap| gap.start)..time_ns);
-                }
+            if hit.dropped > self.dropped_before {
+                self.dropped_before = hit.dropped;
+                self.frames.abandon(self.latest_ns, out);
+                gap = Some(gap.as_ref().map_or(self.latest_ns, |gap| gap.start)..time_ns);
+            }
+            let Some(function) = self.functions.get_mut(hit.tag.function() as usize) else {
+                return out.lost("unknown probe");
+            };
+            function.is_used = true;
+            if function.marks_steps || time_ns >= self.ops_from_ns {
                 self.frames.feed(&hit, time_ns, name, out);
             }
             self.latest_ns = time_ns;
         });
         let more = count == HITS_A_DRAIN;
+        self.hits += count as u64;
 
         let dropped = self.program.dropped()?;
         out.recorder
@@ -159,28 +231,19 @@ impl Probes {
     }
 }
 
-/// Passes what the hits mean to the recorder, and launches to an onlooker as well.
+/// Hands what the hits mean to the caller, and their losses to the recorder.
 struct Output<'a, F> {
     recorder: &'a mut Recorder,
-    on_launch: F,
+    route: F,
 }
 
-impl<F: FnMut(Tid, i64)> Sink for Output<'_, F> {
+impl<F: FnMut(HostEvent, &mut Recorder)> Sink for Output<'_, F> {
     fn names(&mut self) -> &mut Names {
         self.recorder.names()
     }
 
     fn event(&mut self, event: HostEvent) {
-        if let HostEvent::Call {
-            tid,
-            time_ns,
-            class: CallClass::Launch,
-            ..
-        } = event
-        {
-            (self.on_launch)(tid, time_ns);
-        }
-        self.recorder.host(event);
+        (self.route)(event, self.recorder);
     }
 
     fn lost(&mut self, reason: &'static str) {

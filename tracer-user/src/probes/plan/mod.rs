@@ -31,6 +31,13 @@ pub enum Scope {
     Common,
 }
 
+#[derive(Clone, Debug)]
+pub struct Brief {
+    pub scope: Scope,
+    /// The range or operator that starts a step, if the user has named one.
+    pub step_on: Option<String>,
+}
+
 /// What a probed function means. `Name` is text in a plan, and interned once it is attached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role<Name> {
@@ -80,6 +87,8 @@ pub struct Site {
 pub struct Function {
     pub role: Role<String>,
     pub sites: Vec<Site>,
+    /// Whether it is part of the step probe.
+    pub marks_steps: bool,
 }
 
 #[derive(Debug, Default)]
@@ -89,11 +98,12 @@ pub struct Plan {
     pub gaps: Vec<String>,
 }
 
-pub fn plan(file: &File, kind: LibraryKind, scope: Scope) -> Result<Plan> {
+pub fn plan(file: &File, kind: LibraryKind, brief: &Brief) -> Result<Plan> {
     let mut planner = Planner {
         elf: Elf::open(file)?,
         cleanups: Cleanups::default(),
-        scope,
+        scope: brief.scope,
+        step_on: brief.step_on.as_deref(),
         functions: Vec::new(),
         failed: Vec::new(),
         misnamed: 0,
@@ -104,6 +114,7 @@ pub fn plan(file: &File, kind: LibraryKind, scope: Scope) -> Result<Plan> {
         LibraryKind::Torch => gaps = planner.torch()?,
         LibraryKind::TorchBindings => planner.bindings()?,
         LibraryKind::TorchCuda => planner.scalar_reads()?,
+        LibraryKind::Nvtx => planner.nvtx()?,
         LibraryKind::CudaRuntime => planner.cuda(false)?,
         LibraryKind::CudaDriver => planner.cuda(true)?,
         LibraryKind::CxxRuntime => planner.catches()?,
@@ -128,6 +139,7 @@ struct Planner<'a> {
     elf: Elf<'a>,
     cleanups: Cleanups,
     scope: Scope,
+    step_on: Option<&'a str>,
     functions: Vec<Function>,
     failed: Vec<String>,
     /// How many operators' true names were not found.
@@ -238,13 +250,15 @@ impl Planner<'_> {
             self.misnamed += 1;
             format!("aten::{overload}")
         });
-        if operators::is_working(&name) {
+        if operators::is_working(&name) || self.step_on == Some(&name) {
             self.span(SpanKind::Op, &name, body);
         }
     }
 
     fn span(&mut self, kind: SpanKind, name: &str, body: &Body) {
-        if self.scope == Scope::Common && kind == SpanKind::Op && !operators::is_common(name) {
+        let is_wanted =
+            kind != SpanKind::Op || operators::is_common(name) || self.step_on == Some(name);
+        if self.scope == Scope::Common && !is_wanted {
             return;
         }
         let sites = self.entry_and_exits(body, Action::Enter, Action::Exit);
@@ -296,6 +310,21 @@ impl Planner<'_> {
         match self.export("_ZN2at6native24_local_scalar_dense_cudaERKNS_6TensorE")? {
             Some(body) => self.span(SpanKind::Op, NAME, &body),
             None => self.failed.push(NAME.to_owned()),
+        }
+        Ok(())
+    }
+
+    fn nvtx(&mut self) -> Result<()> {
+        for (symbol, action) in [
+            ("nvtxRangePop", Action::Pop),
+            ("nvtxRangePushA", Action::Push),
+            ("systrace_range_pop", Action::Pop),
+            ("systrace_range_push", Action::Push),
+        ] {
+            if let Some(body) = self.export(symbol)? {
+                let sites = self.locate(body.entry(Keep::StackAndArguments), action);
+                self.add(Role::Other, symbol, sites);
+            }
         }
         Ok(())
     }
@@ -359,9 +388,31 @@ impl Planner<'_> {
             .filter(|sites| !sites.is_empty())
     }
 
+    fn marks_steps(&self, role: &Role<String>, sites: &[Site]) -> bool {
+        match (role, sites.last().map(|entry| entry.action)) {
+            (Role::Span { name, .. }, _) => {
+                [BACKWARD, "aten::_amp_update_scale_"].contains(&&**name)
+                    || self.step_on == Some(name)
+            }
+            (Role::Call { .. }, _) => false,
+            (_, Some(Action::EnterBoxedFirst | Action::EnterBoxedSecond)) => {
+                self.step_on.is_some_and(|name| name.contains("::"))
+            }
+            (_, Some(Action::Push | Action::Pop)) => self.step_on.is_some(),
+            (Role::Other, _) => true,
+        }
+    }
+
     fn add(&mut self, role: Role<String>, label: &str, sites: Option<Vec<Site>>) {
         match sites {
-            Some(sites) => self.functions.push(Function { role, sites }),
+            Some(sites) => {
+                let marks_steps = self.marks_steps(&role, &sites);
+                self.functions.push(Function {
+                    role,
+                    sites,
+                    marks_steps,
+                });
+            }
             None => self.failed.push(label.to_owned()),
         }
     }

@@ -1,0 +1,54 @@
+//! What a capture is asked to do.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::sidecar::Detail;
+use crate::windows::Windows;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Level {
+    /// Steps and device activity
+    Minimal,
+    /// Also working operators, annotations and the backward pass
+    Standard,
+    /// Every operator and autograd node, through the observer
+    Full,
+}
+
+pub struct Options {
+    pub output: PathBuf,
+    pub level: Level,
+    /// Whether the observer records operators at `standard` too.
+    pub observer: bool,
+    pub shapes: bool,
+    pub memory: bool,
+    pub duration: Option<Duration>,
+    pub windows: Option<Windows>,
+    /// The share of step time that tracing may add.
+    pub budget: Option<f64>,
+    pub step_on: Option<String>,
+    pub max_bytes: u64,
+    pub keep: Option<Duration>,
+    /// For how long untraced steps are timed. By default that depends on the job's pace.
+    pub baseline: Option<Duration>,
+    /// Whether the sidecar may enter the job.
+    pub inject: bool,
+    /// Attach as on a kernel without `uprobe_multi`.
+    pub single_links: bool,
+}
+
+impl Options {
+    /// Whether the observer is asked for, outright or through something that needs it.
+    pub fn observes(&self) -> bool {
+        self.level == Level::Full || self.observer || self.shapes || self.memory
+    }
+
+    pub(super) fn detail(&self) -> Detail {
+        Detail {
+            every_op: self.level == Level::Full,
+            shapes: self.shapes,
+            memory: self.memory,
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Decides when each source is on. All of it is a pure function of the time and the job's steps.
+
+mod budget;
+mod timetable;
+
+pub use self::budget::{Budget, Usage};
+pub use self::timetable::Timetable;
+
+/// Which of the costly sources are on. The step probe always is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Mode {
+    pub ops: bool,
+    pub device: bool,
+}
+
+impl Mode {
+    pub const OFF: Self = Self {
+        ops: false,
+        device: false,
+    };
+    pub const DEVICE: Self = Self {
+        ops: false,
+        device: true,
+    };
+    pub const ALL: Self = Self {
+        ops: true,
+        device: true,
+    };
+}
+
+pub enum Pace {
+    Steady,
+    Windows(Timetable),
+    Budget(Box<Budget>),
+}

@@ -1,0 +1,317 @@
+//! Measures a capture's own inflation, by sorting the job's steps by what was on during them.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use tracer_store::InflationRow;
+use tracer_store::rows::StepRow;
+
+use super::pace::Mode;
+
+/// Fewer steps than this give no figure.
+pub const LEAST_STEPS: usize = 5;
+/// After a switch, probes are still being removed, or CUPTI finalized.
+const SETTLE_NS: i64 = 30_000_000;
+const MAX_STRETCHES: usize = 64;
+const MAX_KEPT: usize = 1 << 16;
+/// Student's t for 95%, by degrees of freedom. The last stands for any more.
+const T_95: [f64; 10] = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23];
+
+/// A share of the baseline's step time, with its 95% interval.
+#[derive(Clone, Copy, Debug)]
+pub struct Share {
+    pub value: f64,
+    pub low: f64,
+    pub high: f64,
+}
+
+#[derive(Default)]
+struct Series {
+    count: u64,
+    sum_ns: f64,
+    /// The first of them, in order.
+    kept: Vec<f64>,
+}
+
+impl Series {
+    fn push(&mut self, dur_ns: i64) {
+        self.count += 1;
+        self.sum_ns += dur_ns as f64;
+        if self.kept.len() < MAX_KEPT {
+            self.kept.push(dur_ns as f64);
+        }
+    }
+
+    fn is_enough(&self) -> bool {
+        self.kept.len() >= LEAST_STEPS
+    }
+
+    fn mean(&self) -> f64 {
+        self.sum_ns / self.count as f64
+    }
+
+    /// How far the mean of `length` steps in a row strays, at 95% and as a share of the mean.
+    fn wander(&self, length: usize) -> Option<f64> {
+        let blocks = self.kept.chunks_exact(length);
+        let means: Vec<f64> = blocks
+            .map(|it| it.iter().sum::<f64>() / length as f64)
+            .collect();
+        let freedom = means.len().checked_sub(1).filter(|&freedom| freedom >= 2)?;
+        let mean = means.iter().sum::<f64>() / means.len() as f64;
+        let variance = means.iter().map(|it| (it - mean).powi(2)).sum::<f64>() / freedom as f64;
+        Some(T_95[freedom.min(T_95.len()) - 1] * variance.sqrt() / mean)
+    }
+
+    /// The mean's uncertainty in nanoseconds. Steps are not independent on a machine that drifts,
+    /// and a short series cannot show its own drift, so the longest one is asked too.
+    fn margin(&self, longest: &Series) -> f64 {
+        let length = self.kept.len();
+        let own = self.wander(length / LEAST_STEPS).unwrap_or(0.0) / (LEAST_STEPS as f64).sqrt();
+        let drift = longest.wander(length.min(longest.kept.len() / 3));
+        let drift = drift.filter(|_| length < longest.kept.len());
+        own.max(drift.unwrap_or(0.0)) * self.mean()
+    }
+}
+
+#[derive(Default)]
+pub struct Stopwatch {
+    /// The latest times in which nothing was being switched. The last may have no end yet.
+    stretches: VecDeque<(Range<i64>, Mode)>,
+    window: Range<i64>,
+    /// Steps with only the step probe on, before the window and inside it.
+    baseline: Series,
+    after: Series,
+    device_only: Series,
+    probed: Series,
+    /// Every step inside the window.
+    overall: Series,
+}
+
+impl Stopwatch {
+    pub fn begin(&mut self, now_ns: i64) {
+        self.window = now_ns..i64::MAX;
+    }
+
+    pub fn end(&mut self, now_ns: i64) {
+        self.window.end = now_ns;
+    }
+
+    /// `mode` is `None` while a source is on its way in or out.
+    pub fn note(&mut self, mode: Option<Mode>, now_ns: i64) {
+        if let Some((times, last)) = self.stretches.back_mut().filter(|it| it.0.end == i64::MAX) {
+            if Some(*last) == mode {
+                return;
+            }
+            times.end = now_ns;
+        }
+        if self.stretches.len() == MAX_STRETCHES {
+            self.stretches.pop_front();
+        }
+        self.stretches
+            .extend(mode.map(|mode| (now_ns + SETTLE_NS..i64::MAX, mode)));
+    }
+
+    /// Returns what was on throughout the step, unless that changed.
+    pub fn saw_step(&mut self, step: &StepRow) -> Option<Mode> {
+        if self.window.contains(&step.start_ns) {
+            self.overall.push(step.dur_ns);
+        }
+        let holds = |times: &Range<i64>| {
+            times.start <= step.start_ns && step.start_ns + step.dur_ns <= times.end
+        };
+        let (_, mode) = self.stretches.iter().find(|(times, _)| holds(times))?;
+        let is_over = !self.window.is_empty() && step.start_ns >= self.window.end;
+        let series = match *mode {
+            Mode::OFF if is_over => &mut self.after,
+            Mode::OFF => &mut self.baseline,
+            Mode::DEVICE => &mut self.device_only,
+            _ => &mut self.probed,
+        };
+        series.push(step.dur_ns);
+        Some(*mode)
+    }
+
+    /// Call when what passed for steps turns out to have been micro-batches.
+    pub fn forget_steps(&mut self) {
+        *self = Self {
+            stretches: std::mem::take(&mut self.stretches),
+            window: self.window.clone(),
+            ..Self::default()
+        };
+    }
+
+    /// How many steps have been timed in this mode, on this side of the window's end.
+    pub fn steps_in(&self, mode: Mode) -> usize {
+        let is_over = !self.window.is_empty() && self.window.end != i64::MAX;
+        let series = match mode {
+            Mode::OFF if is_over => &self.after,
+            Mode::OFF => &self.baseline,
+            Mode::DEVICE => &self.device_only,
+            _ => &self.probed,
+        };
+        series.kept.len()
+    }
+
+    pub fn baseline_ns(&self) -> Option<i64> {
+        self.baseline
+            .is_enough()
+            .then(|| self.baseline.mean() as i64)
+    }
+
+    pub fn cupti_share(&self) -> Option<Share> {
+        self.share(&self.device_only, &self.baseline, &self.baseline)
+    }
+
+    /// Under a budget the total is that of every step, and else that of the recorded ones.
+    pub fn rows(&self, is_budgeted: bool, had_ops: bool, had_device: bool) -> Vec<InflationRow> {
+        let is_late = !self.baseline.is_enough() && self.after.is_enough();
+        let baseline = if is_late { &self.after } else { &self.baseline };
+        let row = |part, series: &Series, less: Option<&Series>| {
+            let share = less.and_then(|less| self.share(series, less, baseline));
+            let is_known = if less.is_some() {
+                share.is_some()
+            } else {
+                series.is_enough()
+            };
+            let note = if !is_known {
+                Some("too few steps: a longer --baseline, with --pid, gives more")
+            } else if is_late {
+                Some("the baseline is the steps after the capture")
+            } else {
+                None
+            };
+            InflationRow {
+                part,
+                steps: series.count,
+                step_ns: series.is_enough().then(|| series.mean() as i64),
+                share: share.map(|it| (it.value, it.low, it.high)),
+                note: note.map(str::to_owned),
+            }
+        };
+        let total = if is_budgeted || !had_ops {
+            &self.overall
+        } else {
+            &self.probed
+        };
+        let mut rows = vec![
+            row("baseline", baseline, None),
+            row("total", total, Some(baseline)),
+        ];
+        if had_device {
+            rows.push(row("cupti", &self.device_only, Some(baseline)));
+        }
+        if had_ops {
+            let unprobed = if had_device {
+                &self.device_only
+            } else {
+                baseline
+            };
+            rows.push(row("probes", &self.probed, Some(unprobed)));
+        }
+        if !is_late {
+            rows.push(row("after_detach", &self.after, Some(baseline)));
+        }
+        rows
+    }
+
+    /// How much longer `series` takes than `less`.
+    fn share(&self, series: &Series, less: &Series, baseline: &Series) -> Option<Share> {
+        if ![series, less, baseline].into_iter().all(Series::is_enough) {
+            return None;
+        }
+        let all = [&self.baseline, &self.after, &self.device_only, &self.probed];
+        let longest = all.into_iter().max_by_key(|it| it.kept.len())?;
+        let value = (series.mean() - less.mean()) / baseline.mean();
+        // An error in the baseline also scales the result.
+        let margin = series
+            .margin(longest)
+            .hypot(less.margin(longest) * series.mean() / less.mean())
+            / baseline.mean();
+        Some(Share {
+            value,
+            low: value - margin,
+            high: value + margin,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tracer_store::rows::StepSource;
+
+    use super::*;
+
+    /// A 5 ms job that CUPTI slows by 5% and the probes by 30% more, on a machine that drifts.
+    fn capture(seed: u64, drift: f64, baseline_steps: usize) -> Vec<InflationRow> {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (mut stopwatch, mut now_ns, mut slowness) = (Stopwatch::default(), 0, 0.0);
+        let phases = [
+            (Mode::OFF, baseline_steps, 1.0),
+            (Mode::ALL, 1000, 1.35),
+            (Mode::DEVICE, 60, 1.05),
+            (Mode::OFF, baseline_steps, 1.0),
+        ];
+        for (phase, (mode, steps, cost)) in phases.into_iter().enumerate() {
+            match phase {
+                1 => stopwatch.begin(now_ns),
+                2 => stopwatch.end(now_ns),
+                _ => {}
+            }
+            stopwatch.note(Some(mode), now_ns);
+            for _ in 0..steps {
+                slowness = 0.98 * slowness + drift * (random.f64() - 0.5);
+                let dur_ns = (5e6 * cost * (1.0 + slowness + 0.02 * random.f64())) as i64;
+                let source = StepSource::Optimizer;
+                stopwatch.saw_step(&StepRow {
+                    step: 0,
+                    start_ns: now_ns,
+                    dur_ns,
+                    probed: true,
+                    source,
+                    microbatches: None,
+                });
+                now_ns += dur_ns;
+            }
+        }
+        stopwatch.rows(false, true, true)
+    }
+
+    #[test]
+    fn each_source_gets_its_own_share() {
+        let expected = [
+            ("total", 0.35),
+            ("cupti", 0.05),
+            ("probes", 0.3),
+            ("after_detach", 0.0),
+        ];
+        let rows = capture(0, 0.0, 60);
+        assert_eq!(rows.len(), 1 + expected.len());
+        for (row, (part, share)) in rows[1..].iter().zip(expected) {
+            let (value, low, high) = row.share.unwrap();
+            assert_eq!(row.part, part);
+            assert!((value - share).abs() < 0.005 && high - low < 0.02, "{part}");
+        }
+    }
+
+    #[test]
+    fn the_interval_holds_the_truth_though_the_machine_drifts() {
+        let totals = (0..200).map(|seed| capture(seed, 0.05, 60)[1].share.unwrap());
+        let held = totals
+            .filter(|&(_, low, high)| (low..high).contains(&0.35))
+            .count();
+        assert!(held >= 180, "{held}");
+    }
+
+    #[test]
+    fn too_few_steps_give_no_figure() {
+        let rows = capture(0, 0.0, 8);
+        assert_eq!(rows[1].share, None);
+        assert!(
+            rows[1]
+                .note
+                .as_deref()
+                .unwrap()
+                .starts_with("too few steps")
+        );
+    }
+}
