@@ -34,6 +34,8 @@ pub struct Coverage {
     pub(crate) window: Range<i64>,
     live: [Vec<Range<i64>>; 3],
     notes: [Vec<String>; 3],
+    /// The times of which each source's rows are kept, if not all.
+    selected: [Option<Vec<Range<i64>>>; 3],
 }
 
 impl Default for Coverage {
@@ -42,6 +44,7 @@ impl Default for Coverage {
             window: NEVER..NEVER,
             live: Default::default(),
             notes: Default::default(),
+            selected: Default::default(),
         }
     }
 }
@@ -72,7 +75,8 @@ impl Coverage {
     pub fn source_live(&mut self, source: Source, time_ns: i64) {
         let live = &mut self.live[source as usize];
         if live.last().is_none_or(|last| last.end != NEVER) {
-            live.push(time_ns..NEVER);
+            let start_ns = live.last().map_or(time_ns, |last| time_ns.max(last.start));
+            live.push(start_ns..NEVER);
         }
     }
 
@@ -91,9 +95,31 @@ impl Coverage {
 
     /// Whether `source` was live all the way from `start_ns` to `end_ns`.
     pub(crate) fn covers(&self, source: Source, start_ns: i64, end_ns: i64) -> bool {
-        let live = &self.live[source as usize];
-        live.iter()
-            .any(|live| live.start <= start_ns && end_ns <= live.end)
+        self.latest(source, start_ns)
+            .is_some_and(|live| end_ns <= live.end)
+    }
+
+    /// If `source` was live at `time_ns`, since when. One that was never announced always was.
+    pub(crate) fn live_since(&self, source: Source, time_ns: i64) -> Option<i64> {
+        match self.latest(source, time_ns) {
+            Some(live) => (time_ns <= live.end).then_some(live.start),
+            None => self.intervals(source).is_empty().then_some(0),
+        }
+    }
+
+    pub(crate) fn intervals(&self, source: Source) -> &[Range<i64>] {
+        &self.live[source as usize]
+    }
+
+    /// Limits the rows of `source` to `times`, which are in order and apart.
+    pub(crate) fn select(&mut self, source: Source, times: Vec<Range<i64>>) {
+        self.selected[source as usize] = Some(times);
+    }
+
+    /// The last interval to have begun by `time_ns`.
+    fn latest(&self, source: Source, time_ns: i64) -> Option<&Range<i64>> {
+        let live = self.intervals(source);
+        live[..live.partition_point(|live| live.start <= time_ns)].last()
     }
 
     /// The part of the window from `source`'s first start to its last end.
@@ -116,9 +142,15 @@ impl Coverage {
                 note: (!notes.is_empty()).then(|| notes.join("; ")),
             };
             let before = rows.len();
-            let clipped = self.live[source as usize]
-                .iter()
-                .map(|live| self.clip(live));
+            let selected = self.selected[source as usize].as_deref();
+            let selected = selected.unwrap_or(std::slice::from_ref(&self.window));
+            let clipped = self.intervals(source).iter().flat_map(|live| {
+                let first = selected.partition_point(|times| times.end <= live.start);
+                let met = selected[first..]
+                    .iter()
+                    .take_while(|times| times.start < live.end);
+                met.map(|times| self.clip(&(live.start.max(times.start)..live.end.min(times.end))))
+            });
             rows.extend(
                 clipped
                     .filter(|live| !live.is_empty())

@@ -153,7 +153,7 @@ pub struct Device {
 }
 
 /// One argument of an operator, as far as shapes and FLOPs need it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Input {
     /// `dtype` is spelt as torch.profiler spells it: `float`, `long int`, `c10::BFloat16`.
     Tensor {

@@ -25,6 +25,8 @@ pub const OP_FORGOTTEN: Loss = ("join", "op of call forgotten");
 pub const QUEUE_FULL: Loss = ("join", "queue full");
 /// An event was dropped because too many threads were active.
 pub const TOO_MANY_THREADS: Loss = ("join", "too many threads");
+/// An op was stored without its shapes, because too many distinct ones were waiting.
+pub const SHAPES_DROPPED: Loss = ("join", "too many shapes");
 /// A name was stored as its pattern, or not at all.
 pub const NAME_REPLACED: Loss = ("join", "too many names");
 

@@ -1,12 +1,14 @@
 //! A live capture: events in, a growing trace out.
 
 use std::path::Path;
+use std::time::Duration;
 
-use crate::event::{DeviceEvent, HostEvent};
+use crate::event::{Allocation, DeviceEvent, HostEvent, Input, SpanToken, Tid};
+use crate::inference::Inference;
 use crate::join::Join;
 use crate::names::Names;
-use crate::writer::Writer;
-use crate::{Error, Process, Progress, Source};
+use crate::writer::{ROW_BYTES, Writer};
+use crate::{Error, InflationRow, Process, Progress, Selection, Source};
 
 /// How often rows become visible to readers, and safe from the tracer's death.
 const ROLL_NS: u64 = 2_000_000_000;
@@ -16,6 +18,7 @@ const ROLL_NS: u64 = 2_000_000_000;
 /// Dropped without [`Self::finish`], it leaves a trace that opens and is marked incomplete.
 pub struct Recorder {
     join: Join,
+    inference: Option<Inference>,
     writer: Writer,
     /// The watermark at the last roll, or `None` when there is news that should not wait.
     rolled_ns: Option<i64>,
@@ -26,6 +29,7 @@ impl Recorder {
     pub fn create(dir: &Path, process: Process) -> Result<Recorder, Error> {
         Ok(Recorder {
             join: Join::default(),
+            inference: None,
             writer: Writer::create(dir, process)?,
             rolled_ns: None,
         })
@@ -34,6 +38,27 @@ impl Recorder {
     /// The table that the names in events must come from.
     pub fn names(&mut self) -> &mut Names {
         self.writer.names()
+    }
+
+    /// Keeps only some of the rows. Call it before [`Self::begin`].
+    pub fn select(&mut self, selection: Selection) {
+        self.inference = matches!(selection, Selection::WholeSteps).then(Inference::default);
+        self.join.select(selection);
+    }
+
+    /// Starts a step at each outermost span with this name, and nowhere else.
+    pub fn step_on(&mut self, name: &str) {
+        self.join.step_on(name);
+    }
+
+    /// Whether the spans given to [`Self::host`] tell of steps, as they do by default.
+    pub fn steps_from_spans(&mut self, from_spans: bool) {
+        self.join.steps_from_spans(from_spans);
+    }
+
+    /// Drops the oldest parts, to leave about the last `duration` and at most `max_bytes`.
+    pub fn keep(&mut self, duration: Duration, max_bytes: u64) {
+        self.writer.keep(duration, max_bytes);
     }
 
     /// From `time_ns` on, `source` reports all that it should.
@@ -65,6 +90,26 @@ impl Recorder {
         self.join.host(event, self.writer.names());
     }
 
+    /// The start or the end of a span that only tells of steps, and makes no row.
+    pub fn step_event(&mut self, event: HostEvent) {
+        self.join.step_event(event, self.writer.names());
+    }
+
+    /// The arguments of the span that has just opened.
+    pub fn inputs(&mut self, tid: Tid, token: SpanToken, inputs: &[Input]) {
+        self.join.inputs(tid, token, inputs, self.writer.names());
+    }
+
+    /// Comes in order with its thread's host events.
+    pub fn allocation(&mut self, allocation: Allocation) {
+        self.join.allocation(allocation);
+    }
+
+    /// Stores what the capture measured of its own cost.
+    pub fn inflation(&mut self, rows: Vec<InflationRow>) {
+        rows.into_iter().for_each(|row| self.writer.inflation(row));
+    }
+
     pub fn device(&mut self, event: DeviceEvent) {
         let names = self.writer.names();
         match event {
@@ -85,7 +130,14 @@ impl Recorder {
     /// The watermark is also the recorder's clock, so it must move while the job is idle. Call
     /// this every 10 ms or so, and at least once in 65,536 events.
     pub fn advance(&mut self, host_watermark_ns: i64) -> Result<(), Error> {
-        self.join.advance(host_watermark_ns, &mut self.writer);
+        match &mut self.inference {
+            None => self.join.advance(host_watermark_ns, &mut self.writer),
+            Some(inference) => {
+                self.join
+                    .advance(host_watermark_ns, &mut inference.before(&mut self.writer));
+                inference.advance(host_watermark_ns, &mut self.writer);
+            }
+        }
         self.pass_on_losses();
         let due = |rolled_ns| host_watermark_ns.abs_diff(rolled_ns) >= ROLL_NS;
         if self.rolled_ns.is_none_or(due) || self.writer.is_full() {
@@ -97,12 +149,22 @@ impl Recorder {
 
     /// What has been joined so far. Calls and kernels trail the job by a second or so.
     pub fn progress(&self) -> Progress {
-        self.writer.progress()
+        let mut progress = self.writer.progress();
+        let kernels = self.inference.as_ref().map_or(0, Inference::held);
+        progress.kernels += kernels as u64;
+        progress.pending_bytes += ((self.join.held_rows() + kernels) * ROW_BYTES) as u64;
+        progress
     }
 
     /// Writes all that is left and marks the trace complete.
     pub fn finish(mut self) -> Result<Progress, Error> {
-        self.join.finish(&mut self.writer);
+        match &mut self.inference {
+            None => self.join.finish(&mut self.writer),
+            Some(inference) => {
+                self.join.finish(&mut inference.before(&mut self.writer));
+                inference.finish(&mut self.writer);
+            }
+        }
         self.pass_on_losses();
         self.writer.finish(&self.join.coverage)
     }

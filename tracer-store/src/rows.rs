@@ -1,8 +1,10 @@
 //! Finished rows: what the join, or anything else that makes a trace, gives to the writer.
 
 use std::num::NonZeroU64;
+use std::sync::Arc;
 
-use crate::event::{CallClass, Kernel, NameId, SpanKind, Tid, Transfer, TransferKind};
+use crate::event::{Allocation, CallClass, Kernel, NameId, SpanKind, Tid, Transfer, TransferKind};
+pub use crate::inputs::Inputs;
 
 /// Takes rows. Their order is free, but rows in order of time take the least room.
 pub trait Sink {
@@ -11,6 +13,7 @@ pub trait Sink {
     fn kernel(&mut self, row: KernelRow);
     fn copy(&mut self, row: CopyRow);
     fn step(&mut self, row: StepRow);
+    fn memory(&mut self, row: MemoryRow);
 }
 
 /// Tells a row from the others of its table and rank. The writer makes a trace-wide id of it.
@@ -25,7 +28,7 @@ pub struct Process {
     pub command: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct OpRow {
     pub serial: Serial,
     pub parent: Option<Serial>,
@@ -36,6 +39,7 @@ pub struct OpRow {
     pub start_ns: i64,
     pub dur_ns: Option<i64>,
     pub status: Status,
+    pub inputs: Option<Arc<Inputs>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +69,9 @@ pub struct KernelRow {
     pub attribution: Attribution,
     /// Its name is stored as it is, so demangle it first.
     pub kernel: Kernel,
+    /// Only where some steps go unprobed.
+    pub op_name: Option<NameId>,
+    pub op_inferred: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +88,25 @@ pub struct StepRow {
     pub probed: bool,
     pub source: StepSource,
     pub microbatches: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemoryRow {
+    pub op: Option<Serial>,
+    pub step: Option<u32>,
+    pub allocation: Allocation,
+}
+
+/// One part of what the capture measured of its own cost.
+#[derive(Clone, Debug, PartialEq)]
+pub struct InflationRow {
+    /// `baseline`, `total`, `cupti`, `probes` or `after_detach`.
+    pub part: &'static str,
+    pub steps: u64,
+    pub step_ns: Option<i64>,
+    /// As a share of the baseline's step time: the value, and the ends of its 95% interval.
+    pub share: Option<(f64, f64, f64)>,
+    pub note: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -118,6 +144,7 @@ pub enum StepSource {
     ZeroGrad,
     Backward,
     DataLoader,
+    Named,
 }
 
 /// An enum that is stored as text.
@@ -174,4 +201,5 @@ labels!(StepSource {
     ZeroGrad => "zero_grad",
     Backward => "backward",
     DataLoader => "dataloader",
+    Named => "step_on",
 });

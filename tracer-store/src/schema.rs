@@ -25,10 +25,11 @@ pub enum Table {
     Devices,
     Sources,
     Losses,
+    Inflation,
 }
 
 impl Table {
-    pub const ALL: [Table; 14] = [
+    pub const ALL: [Table; 15] = [
         Table::Ops,
         Table::RuntimeCalls,
         Table::Kernels,
@@ -43,6 +44,7 @@ impl Table {
         Table::Devices,
         Table::Sources,
         Table::Losses,
+        Table::Inflation,
     ];
 
     /// The table's name in SQL, and its folder's.
@@ -62,6 +64,7 @@ impl Table {
             Table::Devices => "devices",
             Table::Sources => "sources",
             Table::Losses => "losses",
+            Table::Inflation => "inflation",
         }
     }
 
@@ -83,6 +86,9 @@ impl Table {
                 required("start_ns", Int64),
                 optional("dur_ns", Int64),
                 required("status", Utf8),
+                optional("input_shapes", Utf8),
+                optional("input_dtypes", Utf8),
+                optional("flops", Int64),
             ],
             Table::RuntimeCalls => vec![
                 required("id", Int64),
@@ -111,6 +117,7 @@ impl Table {
                     ]
                     .map(|name| optional(name, Int64)),
                 );
+                fields.extend([optional("op_name", Utf8), optional("op_inferred", Boolean)]);
                 fields
             }
             Table::Copies => {
@@ -140,6 +147,8 @@ impl Table {
                 required("time_ns", Int64),
                 optional("address", Int64),
                 required("bytes", Int64),
+                optional("allocated_bytes", Int64),
+                optional("reserved_bytes", Int64),
             ],
             Table::Samples => vec![
                 required("pid", Int64),
@@ -186,6 +195,15 @@ impl Table {
                 required("source", Utf8),
                 required("reason", Utf8),
                 required("count", Int64),
+            ],
+            Table::Inflation => vec![
+                required("part", Utf8),
+                required("steps", Int64),
+                optional("step_ns", Int64),
+                optional("share", Float64),
+                optional("low", Float64),
+                optional("high", Float64),
+                optional("note", Utf8),
             ],
         }
     }

@@ -3,12 +3,13 @@
 use super::calls::Deadlines;
 use super::device::DeviceWork;
 use super::host::{Host, Thread, Threads};
+use super::memory::Allocations;
 use super::{Output, SECOND};
 use crate::Source;
 use crate::coverage::NEVER;
 use crate::rows::Sink;
 
-// At 32, 40, 96, 16 and 24 bytes each.
+// At 32, 40, 96, 16 and 32 bytes each.
 const MAX_HITS: usize = 350_000;
 pub const MAX_RECORDS: usize = 100_000;
 const MAX_TASKS: usize = 100_000;
@@ -27,6 +28,7 @@ pub struct Backlog {
     pub threads: Threads,
     pub host: Host,
     pub device: DeviceWork,
+    pub allocations: Allocations,
 }
 
 impl Backlog {
@@ -82,7 +84,9 @@ impl Backlog {
         self.forget_history(deadlines.cutoff_ns);
         self.threads.retire(present_ns, &mut self.host);
         self.threads.trim(MAX_THREAD_BYTES);
-        self.host.ops.release(now_ns, &mut self.host.steps, out);
+        let Host { ops, steps, .. } = &mut self.host;
+        ops.release(now_ns, steps, out);
+        self.allocations.release(ops, steps, out);
         self.release_steps(out);
     }
 
@@ -92,20 +96,25 @@ impl Backlog {
             settled_ns: NEVER,
             cutoff_ns: NEVER,
         };
-        self.host.steps.finish(out.coverage.window.end);
-        self.host.ops.finish(&mut self.host.steps, out);
+        let Host { ops, steps, .. } = &mut self.host;
+        steps.finish(out.coverage.window.end);
+        out.follow(steps);
+        steps.force(NEVER);
+        out.follow(steps);
+        ops.finish(steps, out);
+        self.allocations.release(ops, steps, out);
         self.release_calls(deadlines, out);
         self.device.release(NEVER, out);
         self.release_steps(out);
     }
 
     fn release_calls(&mut self, deadlines: Deadlines, out: &mut Output<impl Sink>) {
-        let steps = &mut self.host.steps;
-        steps.force(deadlines.cutoff_ns);
+        self.host.steps.force(deadlines.cutoff_ns);
+        out.follow(&mut self.host.steps);
         for (&tid, Thread { spans, calls, .. }) in &mut self.threads.by_tid {
             if !calls.is_empty() {
                 calls.admit(&mut self.device, out);
-                calls.release((tid, spans), deadlines, steps, &mut self.device, out);
+                calls.release((tid, spans), deadlines, &self.host, &mut self.device, out);
             }
         }
     }
@@ -113,7 +122,8 @@ impl Backlog {
     fn release_steps(&mut self, out: &mut Output<impl Sink>) {
         for mut step in self.host.steps.take_whole() {
             let end_ns = step.start_ns + step.dur_ns;
-            step.probed = out.coverage.covers(Source::Ops, step.start_ns, end_ns);
+            step.probed = out.coverage.covers(Source::Ops, step.start_ns, end_ns)
+                && out.selector.keeps_ops(step.start_ns, end_ns);
             out.sink.step(step);
         }
     }

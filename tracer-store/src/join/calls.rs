@@ -1,9 +1,9 @@
 //! Decides when one thread's calls have waited long enough, and writes them.
 
 use super::device::{DeviceWork, Link};
+use super::host::Host;
 use super::pairing::{Hit, MAX_SKEW_NS, Pairing, Record, Sighting};
 use super::spans::{Context, Spans};
-use super::steps::Steps;
 use super::{Output, SECOND};
 use crate::Source;
 use crate::event::{CallClass, Tid};
@@ -66,14 +66,13 @@ impl Calls {
         late.sort_unstable_by_key(|record| record.id);
         late.dedup_by_key(|record| record.id);
         for record in late {
-            if out
-                .coverage
-                .extent(Source::Cupti)
-                .contains(&record.start_ns)
-            {
+            let time_ns = record.start_ns;
+            let is_owed = out.coverage.extent(Source::Cupti).contains(&time_ns)
+                && out.coverage.live_since(Source::Cupti, time_ns).is_some();
+            if is_owed && out.selector.keeps_calls_since(time_ns).is_some() {
                 out.losses.add(losses::RECORD_LATE, 1);
             } else {
-                device.link(Link::outside(record.id));
+                device.link(Link::outside(&record));
             }
         }
     }
@@ -83,7 +82,7 @@ impl Calls {
         &mut self,
         (tid, spans): (Tid, &Spans),
         deadlines: Deadlines,
-        steps: &Steps,
+        Host { ops, steps, .. }: &Host,
         device: &mut DeviceWork,
         out: &mut Output<impl Sink>,
     ) {
@@ -117,28 +116,43 @@ impl Calls {
             }
             self.pairing.pop(&sighting);
             let step = steps.at(time_ns);
-            match sighting {
-                Sighting::Probe(hit) => self.write_hit(tid, hit, step, device, out),
-                Sighting::Both(hit, record) => {
-                    self.write_record(tid, record, Some(hit.context), step, device, out);
+            let kept_since_ns = out.selector.keeps_calls_since(time_ns);
+            let (record, context) = match sighting {
+                Sighting::Probe(mut hit) => {
+                    self.given_up = Some(hit);
+                    if kept_since_ns.is_some() {
+                        hit.context = ops.stored(hit.context, out.selector);
+                        Self::write_hit(tid, hit, step, device, out);
+                    }
+                    continue;
                 }
-                Sighting::Cupti(record) => {
-                    let context = spans.context_at(time_ns);
-                    self.write_record(tid, record, context, step, device, out);
+                Sighting::Both(hit, record) => (record, Some(hit.context)),
+                Sighting::Cupti(record) => (record, spans.context_at(time_ns)),
+            };
+            self.highest_written_id = self.highest_written_id.max(Some(record.id));
+            match kept_since_ns {
+                Some(since_ns) if out.coverage.window.contains(&record.start_ns) => {
+                    if let Some(live_ns) = out.coverage.live_since(Source::Cupti, time_ns) {
+                        device.note_recorded(since_ns.max(live_ns), record.id);
+                    }
+                    let context = match context {
+                        Some(context) => Some(ops.stored(context, out.selector)),
+                        None => (!out.selector.keeps_op(time_ns)).then(Context::default),
+                    };
+                    Self::write_record(tid, record, context, step, device, out);
                 }
+                _ => device.link(Link::outside(&record)),
             }
         }
     }
 
     fn write_hit(
-        &mut self,
         tid: Tid,
         hit: Hit,
         step: Option<u32>,
         device: &mut DeviceWork,
         out: &mut Output<impl Sink>,
     ) {
-        self.given_up = Some(hit);
         if !out.coverage.window.contains(&hit.time_ns) {
             return;
         }
@@ -165,7 +179,6 @@ impl Calls {
     }
 
     fn write_record(
-        &mut self,
         tid: Tid,
         record: Record,
         context: Option<Context>,
@@ -173,10 +186,6 @@ impl Calls {
         device: &mut DeviceWork,
         out: &mut Output<impl Sink>,
     ) {
-        self.highest_written_id = self.highest_written_id.max(Some(record.id));
-        if !out.coverage.window.contains(&record.start_ns) {
-            return device.link(Link::outside(record.id));
-        }
         out.losses
             .add(losses::OP_FORGOTTEN, u64::from(context.is_none()));
         let context = context.unwrap_or_default();

@@ -1,5 +1,7 @@
 //! Ties kernels and copies to their calls, by correlation id.
 
+use std::collections::BTreeMap;
+
 use super::pairing::Record;
 use super::queue::{Queue, sort_key};
 use super::spans::Context;
@@ -13,6 +15,7 @@ use crate::rows::{Attribution, CopyRow, KernelRow, Origin, Serial, Sink};
 const MAX_LINKS: usize = 250_000;
 /// Device times are estimates, but never this far before the launch.
 const MAX_EARLY_NS: i64 = 60 * SECOND;
+const MAX_STRETCHES: usize = 4096;
 
 /// What a call passes on to the work that it launched.
 #[derive(Clone, Copy, Debug)]
@@ -20,19 +23,21 @@ pub struct Link {
     id: i64,
     /// `None` for a call outside the window, whose work is left out.
     call: Option<Serial>,
-    op: Option<Serial>,
-    /// An `Option`, spelled out to fit the link in 32 bytes.
+    context: Context,
+    launched_ns: i64,
+    /// An `Option`, spelled out to fit the link in 40 bytes.
     step: u32,
     has_step: bool,
     origin: Origin,
 }
 
 impl Link {
-    pub fn outside(id: i64) -> Self {
+    pub fn outside(record: &Record) -> Self {
         Self {
-            id,
+            id: record.id,
             call: None,
-            op: None,
+            context: Context::default(),
+            launched_ns: record.start_ns,
             step: 0,
             has_step: false,
             origin: Origin::None,
@@ -84,6 +89,8 @@ pub struct DeviceWork {
     first_call: Option<(i64, i64)>,
     last_call_id: Option<i64>,
     first_unreported_ns: Option<i64>,
+    /// The lowest and highest id of each stretch in which calls were reported and kept, by its start.
+    stretches: BTreeMap<i64, (i64, i64)>,
 }
 
 impl DeviceWork {
@@ -139,11 +146,21 @@ impl DeviceWork {
         self.link(Link {
             id: record.id,
             call: Some(call),
-            op: context.innermost(),
+            context,
+            launched_ns: record.start_ns,
             step: step.unwrap_or(0),
             has_step: step.is_some(),
             origin,
         });
+    }
+
+    /// Notes a call in the stretch that began at `since_ns`.
+    pub fn note_recorded(&mut self, since_ns: i64, id: i64) {
+        let (lowest, highest) = self.stretches.entry(since_ns).or_insert((id, id));
+        (*lowest, *highest) = (id.min(*lowest), id.max(*highest));
+        if self.stretches.len() > MAX_STRETCHES {
+            self.stretches.pop_first();
+        }
     }
 
     /// Notes a launch in the window whose id is unknown.
@@ -215,6 +232,15 @@ impl DeviceWork {
     }
 
     fn write_orphan(&self, work: &Waiting, out: &mut Output<impl Sink>) {
+        if out.selector.is_on() || out.coverage.intervals(Source::Cupti).len() > 1 {
+            // Work from between the stretches was not asked for.
+            let mut stretches = self.stretches.values().rev();
+            let latest = stretches.find(|&&(lowest, _)| lowest <= work.id);
+            if latest.is_some_and(|&(_, highest)| work.id <= highest) {
+                write(&work.task, None, out);
+            }
+            return;
+        }
         // At the window's edges CUPTI may report work without its call, which is no loss.
         let extent = out.coverage.extent(Source::Cupti);
         let start_ns = Some(work.task.execution().start_ns).filter(|&start_ns| start_ns > 0);
@@ -234,13 +260,18 @@ impl DeviceWork {
 }
 
 fn write(task: &Task, link: Option<&Link>, out: &mut Output<impl Sink>) {
-    if link.is_some_and(|link| link.call.is_none()) {
-        return;
-    }
     let execution = task.execution();
-    if !is_interval(execution.start_ns, execution.end_ns)
-        || execution.start_ns < out.coverage.window.start - MAX_EARLY_NS
-    {
+    let is_valid = is_interval(execution.start_ns, execution.end_ns)
+        && execution.start_ns >= out.coverage.window.start - MAX_EARLY_NS;
+    if let Some(link) = link {
+        if is_valid {
+            out.selector.note_work(link.launched_ns, execution.end_ns);
+        }
+        if link.call.is_none() {
+            return;
+        }
+    }
+    if !is_valid {
         return out.losses.add(losses::INVALID_TIME, 1);
     }
     let by_call = link.map_or(Origin::None, |link| link.origin);
@@ -251,7 +282,7 @@ fn write(task: &Task, link: Option<&Link>, out: &mut Output<impl Sink>) {
     };
     let attribution = |by_name: Origin| Attribution {
         call: link.and_then(|link| link.call),
-        op: link.and_then(|link| link.op),
+        op: link.and_then(|link| link.context.innermost()),
         step: link.and_then(|link| link.has_step.then_some(link.step)),
         origin: by_call.min(by_graph).min(by_name),
     };
@@ -261,6 +292,10 @@ fn write(task: &Task, link: Option<&Link>, out: &mut Output<impl Sink>) {
             out.sink.kernel(KernelRow {
                 attribution,
                 kernel,
+                op_name: link
+                    .filter(|_| out.selector.is_whole_steps())
+                    .and_then(|link| link.context.name()),
+                op_inferred: false,
             });
             losses::KERNEL_WITHOUT_CALL
         }

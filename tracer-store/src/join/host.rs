@@ -110,6 +110,8 @@ impl Threads {
 pub struct Host {
     pub ops: Ops,
     pub steps: Steps,
+    /// Whether ops are recorded only now and then, so that a lack of them tells nothing.
+    pub is_intermittent: bool,
     open_spans: usize,
     /// How many ops and calls there have been.
     activity: u64,
@@ -148,7 +150,9 @@ impl Host {
                 token,
                 serial,
                 kind,
+                name,
                 role,
+                has_flops: false,
             },
             time_ns,
         );
@@ -177,7 +181,7 @@ impl Host {
 
     fn mark(&mut self, role: Role, time_ns: i64, is_start: bool) {
         if let Role::Phase(phase) = role {
-            let activity = self.activity;
+            let activity = (!self.is_intermittent).then_some(self.activity);
             self.steps.mark(Mark {
                 time_ns,
                 phase,

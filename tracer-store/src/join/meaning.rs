@@ -13,6 +13,8 @@ pub enum Phase {
     ScalerUpdate,
     Backward,
     DataLoader,
+    /// The span that the user says starts a step.
+    Named,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,12 +30,25 @@ pub struct Meanings {
     /// A role, and the kind of span that has it.
     spans: Vec<Option<(SpanKind, Role)>>,
     kernels: Vec<Option<(NameId, Origin)>>,
+    step_on: Option<String>,
 }
 
 impl Meanings {
+    pub fn step_on(&mut self, name: &str) {
+        self.step_on = Some(name.to_owned());
+        self.spans.clear();
+    }
+
     pub fn role(&mut self, kind: SpanKind, name: NameId, names: &Names) -> Role {
-        let (owner, role) = cached(&mut self.spans, name, || span_role(names.get(name)));
-        if owner == kind { role } else { Role::Plain }
+        let (owner, role) = cached(&mut self.spans, name, || match names.get(name) {
+            text if self.step_on.as_deref() == Some(text) => (kind, Role::Phase(Phase::Named)),
+            text => span_role(text),
+        });
+        if owner == kind || role == Role::Phase(Phase::Named) {
+            role
+        } else {
+            Role::Plain
+        }
     }
 
     /// A kernel's demangled name, and its origin as far as the name gives it away.

@@ -9,11 +9,15 @@ mod calls;
 mod device;
 mod host;
 mod meaning;
+mod memory;
+mod numbering;
 mod ops;
 mod pairing;
 mod queue;
+mod selection;
 mod spans;
 mod steps;
+mod watch;
 
 use self::backlog::{Backlog, MAX_RECORDS};
 use self::calls::Deadlines;
@@ -22,8 +26,16 @@ use self::host::Opening;
 use self::meaning::{Meanings, Role};
 use self::ops::Fate;
 use self::pairing::Record;
+pub use self::selection::Selection;
+use self::selection::Selector;
+use self::steps::Steps;
+use self::watch::StepSpans;
+pub use self::watch::StepWatch;
 use crate::coverage::Coverage;
-use crate::event::{ApiCall, Ending, HostEvent, Kernel, Transfer};
+use crate::event::{
+    Allocation, ApiCall, Ending, HostEvent, Input, Kernel, SpanToken, Tid, Transfer,
+};
+use crate::inputs::Describer;
 use crate::losses::{self, Losses};
 use crate::names::Names;
 use crate::rows::Sink;
@@ -45,6 +57,13 @@ struct Output<'a, S> {
     sink: &'a mut S,
     losses: &'a mut Losses,
     coverage: &'a Coverage,
+    selector: &'a mut Selector,
+}
+
+impl<S> Output<'_, S> {
+    fn follow(&mut self, steps: &mut Steps) {
+        self.selector.follow(steps, self.coverage);
+    }
 }
 
 /// The join for one process. [`crate::Recorder`] describes how to drive it.
@@ -54,6 +73,10 @@ pub struct Join {
     losses: Losses,
     meanings: Meanings,
     backlog: Backlog,
+    selector: Selector,
+    step_spans: StepSpans,
+    spans_tell_no_steps: bool,
+    describer: Describer,
     watermark_ns: i64,
     latest_host_ns: i64,
     round_ns: i64,
@@ -63,6 +86,70 @@ pub struct Join {
 }
 
 impl Join {
+    pub fn select(&mut self, selection: Selection) {
+        self.selector = Selector::new(selection, &mut self.backlog.host.steps);
+        self.selector.clip(&mut self.coverage);
+        self.backlog.host.is_intermittent = true;
+    }
+
+    pub fn step_on(&mut self, name: &str) {
+        self.meanings.step_on(name);
+        self.backlog.host.steps.only_named();
+    }
+
+    pub fn steps_from_spans(&mut self, from_spans: bool) {
+        self.spans_tell_no_steps = !from_spans;
+    }
+
+    pub fn step_event(&mut self, event: HostEvent, names: &Names) {
+        if let HostEvent::Open { time_ns, .. } = event
+            && !self.coverage.window.contains(&time_ns)
+        {
+            return;
+        }
+        self.round_events += 1;
+        let steps = &mut self.backlog.host.steps;
+        self.step_spans
+            .event(event, &mut self.meanings, names, steps);
+    }
+
+    pub fn inputs(&mut self, tid: Tid, token: SpanToken, inputs: &[Input], names: &Names) {
+        let Some(thread) = self.backlog.threads.by_tid.get_mut(&tid) else {
+            return;
+        };
+        let Some(depth) = thread.spans.find(token) else {
+            return;
+        };
+        let (span, outer) = thread.spans.at_depth(depth);
+        let is_counted = outer.iter().any(|outer| outer.has_flops);
+        let name = (!is_counted).then(|| names.get(span.name));
+        let (described, is_whole) = self.describer.describe(name, inputs);
+        if !is_whole {
+            self.losses.add(losses::SHAPES_DROPPED, 1);
+        }
+        span.has_flops = described.flops.is_some();
+        self.backlog.host.ops.describe(span.serial, described);
+    }
+
+    pub fn allocation(&mut self, allocation: Allocation) {
+        let Allocation { tid, time_ns, .. } = allocation;
+        if !is_interval(time_ns, time_ns) {
+            return self.losses.add(losses::INVALID_HOST_TIME, 1);
+        }
+        self.round_events += 1;
+        self.latest_host_ns = self.latest_host_ns.max(time_ns);
+        let thread = self.backlog.threads.by_tid.get(&tid);
+        let context = thread.and_then(|thread| thread.spans.context_at(time_ns));
+        self.backlog
+            .allocations
+            .add(allocation, context.unwrap_or_default());
+    }
+
+    /// About how many rows are held back.
+    pub fn held_rows(&self) -> usize {
+        self.backlog.host.ops.waiting() + self.backlog.device.waiting() + self.records
+    }
+
     pub fn host(&mut self, event: HostEvent, names: &Names) {
         let (HostEvent::Open { tid, time_ns, .. }
         | HostEvent::Close { tid, time_ns, .. }
@@ -86,6 +173,7 @@ impl Join {
                 if self.coverage.start_ns().is_some() && time_ns < self.coverage.window.end {
                     let role = match self.meanings.role(kind, name, names) {
                         Role::Phase(_) if time_ns < self.coverage.window.start => Role::Plain,
+                        Role::Phase(_) if self.spans_tell_no_steps => Role::Plain,
                         role => role,
                     };
                     host.open(
@@ -169,10 +257,12 @@ impl Join {
             sink,
             losses: &mut self.losses,
             coverage: &self.coverage,
+            selector: &mut self.selector,
         };
         self.backlog
             .round(now_ns, self.latest_host_ns, deadlines, out);
         self.records = self.backlog.records();
+        self.selector.clip(&mut self.coverage);
     }
 
     /// Gives `sink` all that is left. A window that is still open ends with the last event.
@@ -185,8 +275,10 @@ impl Join {
             sink,
             losses: &mut self.losses,
             coverage: &self.coverage,
+            selector: &mut self.selector,
         };
         self.backlog.finish(out);
+        self.selector.clip(&mut self.coverage);
     }
 
     /// What has been lost since the last call.

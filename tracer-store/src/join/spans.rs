@@ -2,20 +2,29 @@
 
 use super::meaning::Role;
 use super::queue::Queue;
-use crate::event::{SpanKind, SpanToken};
+use crate::event::{NameId, SpanKind, SpanToken};
 use crate::rows::Serial;
 
-/// What a thread is inside of: its innermost span, and two facts about all that are open.
+/// More than [`crate::names::Names`] has room for. It leaves a serial the 44 bits that ids have.
+const NAME_BITS: u32 = 18;
+
+/// What a thread is inside of: its innermost span with its name, and two facts about all that are open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Context(u64);
 
 impl Context {
-    fn new(innermost: Serial, in_op: bool, in_collective: bool) -> Self {
-        Self(innermost.get() << 2 | u64::from(in_collective) << 1 | u64::from(in_op))
+    fn new(innermost: &Span, in_op: bool, in_collective: bool) -> Self {
+        let span = innermost.serial.get() << NAME_BITS | u64::from(innermost.name.0);
+        Self(span << 2 | u64::from(in_collective) << 1 | u64::from(in_op))
     }
 
     pub fn innermost(self) -> Option<Serial> {
-        Serial::new(self.0 >> 2)
+        Serial::new(self.0 >> (NAME_BITS + 2))
+    }
+
+    pub fn name(self) -> Option<NameId> {
+        let name = NameId((self.0 >> 2) as u32 & ((1 << NAME_BITS) - 1));
+        self.innermost().map(|_| name)
     }
 
     pub fn in_op(self) -> bool {
@@ -32,7 +41,9 @@ pub struct Span {
     pub token: SpanToken,
     pub serial: Serial,
     pub kind: SpanKind,
+    pub name: NameId,
     pub role: Role,
+    pub has_flops: bool,
 }
 
 #[derive(Default)]
@@ -65,6 +76,12 @@ impl Spans {
         self.open.iter().rposition(|span| span.token == token)
     }
 
+    /// The span at `depth`, and those that enclose it.
+    pub fn at_depth(&mut self, depth: usize) -> (&mut Span, &[Span]) {
+        let (outer, rest) = self.open.split_at_mut(depth);
+        (&mut rest[0], outer)
+    }
+
     pub fn open(&mut self, span: Span, time_ns: i64) {
         self.open_ops += u32::from(span.kind == SpanKind::Op);
         self.open_collectives += u32::from(span.role == Role::Collective);
@@ -85,11 +102,7 @@ impl Spans {
 
     pub fn context(&self) -> Context {
         self.open.last().map_or_else(Context::default, |innermost| {
-            Context::new(
-                innermost.serial,
-                self.open_ops > 0,
-                self.open_collectives > 0,
-            )
+            Context::new(innermost, self.open_ops > 0, self.open_collectives > 0)
         })
     }
 

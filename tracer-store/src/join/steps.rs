@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 
 use super::SECOND;
 use super::meaning::Phase;
+use super::numbering::{Boundary, Numbering};
 use crate::coverage::NEVER;
 use crate::rows::{StepRow, StepSource};
 
@@ -21,8 +22,8 @@ pub struct Mark {
     pub time_ns: i64,
     pub phase: Phase,
     pub is_start: bool,
-    /// How many ops and calls came before it.
-    pub activity: u64,
+    /// How many ops and calls came before it, if all are seen.
+    pub activity: Option<u64>,
 }
 
 /// What boundaries can be taken from, weakest first. Only the strongest seen so far is used.
@@ -35,13 +36,15 @@ enum Clue {
     Backward,
     ZeroGrad,
     Optimizer,
+    /// The span that the user named.
+    Named,
 }
 
 impl Clue {
     /// After this many boundaries, no stronger clue is expected.
     fn proof(self) -> usize {
         match self {
-            Clue::Optimizer => 1,
+            Clue::Optimizer | Clue::Named => 1,
             // Gradients are not zeroed between micro-batches.
             Clue::ZeroGrad => 8,
             // More than jobs accumulate.
@@ -50,12 +53,12 @@ impl Clue {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Boundary {
-    time_ns: i64,
-    source: StepSource,
-    /// How many backward passes began before it.
-    passes: u64,
+/// What rows wait for under a selection, besides their own step's number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hold {
+    Nothing,
+    UntilFirstStep,
+    UntilStepEnds,
 }
 
 #[derive(Default)]
@@ -64,7 +67,7 @@ pub struct Steps {
     marks: Vec<Mark>,
     watermark_ns: i64,
     /// How many spans of each [`Phase`] are open, on all threads.
-    depths: [u32; 5],
+    depths: [u32; 6],
     passes: u64,
     passes_at_zero_grad: u64,
     activity_at_fetch: Option<u64>,
@@ -79,14 +82,49 @@ pub struct Steps {
     optimizers: u32,
     usual_optimizers: u32,
 
-    last: Option<Boundary>,
-    /// When the latest steps began. The first is step `first_step`.
+    trusted: Numbering,
+    /// For a watch: the count with the candidates in it.
+    provisional: Option<Numbering>,
+    /// When the latest steps began.
     starts: VecDeque<i64>,
-    first_step: u32,
     whole: Vec<StepRow>,
+
+    /// `Some` under a selection, which is told of the steps that have `begun`.
+    hold: Option<Hold>,
+    begun: Vec<(u32, i64)>,
+    /// Nothing before this is held.
+    forced_ns: i64,
 }
 
 impl Steps {
+    /// Steps that count candidates at once, and have no use for [`Self::at`].
+    pub fn prompt() -> Self {
+        Self {
+            provisional: Some(Numbering::default()),
+            ..Self::default()
+        }
+    }
+
+    pub fn only_named(&mut self) {
+        self.strengthen(Clue::Named);
+    }
+
+    pub fn select(&mut self, hold: Hold) {
+        self.hold = Some(hold);
+    }
+
+    pub fn take_begun(&mut self) -> Vec<(u32, i64)> {
+        std::mem::take(&mut self.begun)
+    }
+
+    pub fn forced_ns(&self) -> i64 {
+        self.forced_ns
+    }
+
+    pub fn first_start_ns(&self) -> Option<i64> {
+        self.provisional.unwrap_or(self.trusted).first_start_ns
+    }
+
     pub fn mark(&mut self, mark: Mark) {
         self.marks.push(mark);
     }
@@ -117,7 +155,13 @@ impl Steps {
 
     pub fn horizon(&self) -> i64 {
         let undecided = self.pending.iter().chain(self.candidates.front());
-        undecided.fold(self.watermark_ns, |horizon, boundary| {
+        let held_ns = match (self.hold, self.trusted.last) {
+            _ if self.watermark_ns == NEVER => NEVER,
+            (Some(Hold::UntilFirstStep), None) => self.forced_ns,
+            (Some(Hold::UntilStepEnds), Some(last)) => last.time_ns.max(self.forced_ns),
+            _ => NEVER,
+        };
+        undecided.fold(self.watermark_ns.min(held_ns), |horizon, boundary| {
             horizon.min(boundary.time_ns)
         })
     }
@@ -125,6 +169,10 @@ impl Steps {
     /// Moves the horizon to `time_ns`, because rows cannot be held any longer. Boundaries that may
     /// be those of micro-batches are dropped: no step is better than a wrong one.
     pub fn force(&mut self, time_ns: i64) {
+        // The step that the capture's end cuts off is not to pass for a long one.
+        if time_ns != NEVER || self.hold == Some(Hold::UntilFirstStep) {
+            self.forced_ns = self.forced_ns.max(time_ns);
+        }
         if self.watermark_ns < time_ns {
             self.take_until(time_ns);
         }
@@ -139,10 +187,16 @@ impl Steps {
             .front()
             .is_some_and(|first| first.time_ns < time_ns)
         {
-            if self.clue == Clue::ZeroGrad && self.clue_count > 1 {
+            // A selection is steered by a watch, which has counted the candidates.
+            let is_steered = self.hold.is_some();
+            if (self.clue == Clue::ZeroGrad && self.clue_count > 1)
+                || (is_steered && (self.clue_count > 4 || self.trusted.last.is_some()))
+            {
                 self.trust_candidates();
-            } else {
-                self.candidates.pop_front();
+            } else if let Some(dropped) = self.candidates.pop_front()
+                && is_steered
+            {
+                self.trusted.skip(dropped.time_ns);
             }
         }
     }
@@ -158,7 +212,7 @@ impl Steps {
             self.confirm_pending();
         }
         // A few optimizers and nothing else are likelier the end of one step than several steps.
-        if self.clue != Clue::LoneOptimizer || self.clue_count > 4 {
+        if self.clue != Clue::LoneOptimizer || self.clue_count > 4 || self.hold.is_some() {
             self.trust_candidates();
         }
         self.pending = None;
@@ -172,7 +226,8 @@ impl Steps {
             Some(&last) if last <= time_ns => self.starts.len(),
             _ => self.starts.partition_point(|&start| start <= time_ns),
         };
-        Some(self.first_step.wrapping_add(begun.checked_sub(1)? as u32))
+        let later = self.starts.len() - begun.checked_sub(1)?;
+        Some(self.trusted.next.wrapping_sub(later as u32))
     }
 
     /// The steps that have ended since the last call.
@@ -198,6 +253,7 @@ impl Steps {
             passes,
         };
         match (mark.phase, mark.is_start) {
+            (Phase::Named, true) => self.offer(Clue::Named, boundary(StepSource::Named)),
             (Phase::Backward, true) => self.begin_pass(),
             (Phase::Backward, false) => self.offer(Clue::Backward, boundary(StepSource::Backward)),
             (Phase::Optimizer, false) => self.end_update(boundary(StepSource::Optimizer)),
@@ -207,11 +263,13 @@ impl Steps {
                 self.offer(Clue::ZeroGrad, boundary(StepSource::ZeroGrad));
             }
             // Fetches with no work between them are one: an epoch ends with one that gets nothing.
-            (Phase::DataLoader, true) if self.activity_at_fetch != Some(mark.activity) => {
+            (Phase::DataLoader, true)
+                if mark.activity.is_none() || self.activity_at_fetch != mark.activity =>
+            {
                 self.offer(Clue::DataLoader, boundary(StepSource::DataLoader));
             }
-            (Phase::DataLoader, false) if mark.activity > 0 => {
-                self.activity_at_fetch = Some(mark.activity);
+            (Phase::DataLoader, false) if mark.activity > Some(0) => {
+                self.activity_at_fetch = mark.activity;
             }
             _ => {}
         }
@@ -231,17 +289,31 @@ impl Steps {
 
     /// An optimizer has stepped, or a GradScaler has updated its scale.
     fn end_update(&mut self, boundary: Boundary) {
+        if self.clue == Clue::Named {
+            return;
+        }
         let stepped = boundary.source == StepSource::Optimizer;
         if self.passes == 0 {
             if stepped || self.clue < Clue::LoneOptimizer {
                 self.offer(Clue::LoneOptimizer, boundary);
             }
-        } else if self.last.is_none_or(|last| last.passes < self.passes) {
+        } else if self
+            .trusted
+            .last
+            .is_none_or(|last| last.passes < self.passes)
+        {
             self.strengthen(Clue::Optimizer);
             self.optimizers += u32::from(stepped);
             if stepped || self.pending.is_none() {
                 self.pending = Some(boundary);
             }
+            // A watch does not wait to see whether more optimizers run than usual.
+            if self.provisional.is_some() && (1..=self.optimizers).contains(&self.usual_optimizers)
+            {
+                self.confirm_pending();
+            }
+        } else if self.provisional.is_some() {
+            self.usual_optimizers += u32::from(stepped);
         }
     }
 
@@ -258,6 +330,13 @@ impl Steps {
         if clue > self.clue {
             self.clue = clue;
             self.clue_count = 0;
+            if self.trusted.last.is_none() {
+                self.trusted = Numbering::default();
+            }
+            if let Some(provisional) = &mut self.provisional {
+                *provisional = self.trusted;
+                self.whole.retain(|row| row.step + 1 < self.trusted.next);
+            }
             self.candidates.clear();
         }
     }
@@ -267,6 +346,9 @@ impl Steps {
         if clue == self.clue {
             self.candidates.push_back(boundary);
             self.clue_count += 1;
+            if let Some(provisional) = &mut self.provisional {
+                provisional.count(boundary, &mut self.whole);
+            }
             if self.clue_count >= clue.proof() {
                 self.trust_candidates();
             }
@@ -281,24 +363,16 @@ impl Steps {
     }
 
     fn commit(&mut self, boundary: Boundary) {
-        if let Some(last) = self.last {
-            if boundary.time_ns <= last.time_ns {
-                return;
+        if self.provisional.is_some() {
+            self.trusted.count(boundary, &mut Vec::new());
+        } else if let Some(step) = self.trusted.count(boundary, &mut self.whole) {
+            if self.starts.len() == MAX_STARTS {
+                self.starts.pop_front();
             }
-            self.whole.push(StepRow {
-                step: self.first_step.wrapping_add(self.starts.len() as u32 - 1),
-                start_ns: last.time_ns,
-                dur_ns: boundary.time_ns - last.time_ns,
-                probed: true,
-                source: boundary.source,
-                microbatches: Some(boundary.passes - last.passes).filter(|&passes| passes > 0),
-            });
+            self.starts.push_back(boundary.time_ns);
+            if self.hold.is_some() {
+                self.begun.push((step, boundary.time_ns));
+            }
         }
-        self.last = Some(boundary);
-        if self.starts.len() == MAX_STARTS {
-            self.starts.pop_front();
-            self.first_step = self.first_step.wrapping_add(1);
-        }
-        self.starts.push_back(boundary.time_ns);
     }
 }

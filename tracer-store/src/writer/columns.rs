@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use arrow::array::{
-    ArrayRef, BooleanArray, DictionaryArray, Int32Array, Int64Array, StringArray, UInt32Array,
-};
-use arrow::buffer::{BooleanBuffer, NullBuffer};
-use rustc_hash::FxHashMap;
+use arrow::array::{ArrayRef, Int32Array, Int64Array};
 
+use super::arrays::{
+    devices, flags, floats, ints, labels, names, optional_ints, shared_texts, signed, texts,
+};
 use super::ids::IdSpace;
 use crate::Table;
-use crate::event::{Device, Execution, NameId};
+use crate::event::{Device, Execution};
 use crate::losses::Loss;
 use crate::names::Names;
 use crate::rows::{
-    Attribution, CallRow, CopyRow, KernelRow, Label, OpRow, Process, Serial, SourceRow, StepRow,
+    Attribution, CallRow, CopyRow, InflationRow, KernelRow, MemoryRow, OpRow, Process, Serial,
+    SourceRow, StepRow,
 };
 
 /// What all the rows of a writer have in common.
@@ -26,12 +26,21 @@ pub struct Shared {
 pub trait Row: Sized {
     const TABLE: Table;
 
+    /// In a table that grows with time: the trace is whole after this, even without the row.
+    fn time_ns(&self) -> i64 {
+        0
+    }
+
     /// `written` rows of the table came before these.
     fn columns(rows: &[Self], written: u64, shared: &Shared) -> Vec<ArrayRef>;
 }
 
 impl Row for OpRow {
     const TABLE: Table = Table::Ops;
+
+    fn time_ns(&self) -> i64 {
+        self.start_ns
+    }
 
     fn columns(rows: &[Self], _: u64, shared: &Shared) -> Vec<ArrayRef> {
         let id = |serial| IdSpace::Ops.id(shared.process.rank, serial);
@@ -46,12 +55,19 @@ impl Row for OpRow {
             ints(rows, |row| row.start_ns),
             optional_ints(rows, |row| row.dur_ns),
             labels(rows, |row| row.status),
+            shared_texts(rows, |row| row.inputs.as_ref()?.shapes.as_deref()),
+            shared_texts(rows, |row| row.inputs.as_ref()?.dtypes.as_deref()),
+            optional_ints(rows, |row| row.inputs.as_ref()?.flops),
         ]
     }
 }
 
 impl Row for CallRow {
     const TABLE: Table = Table::RuntimeCalls;
+
+    fn time_ns(&self) -> i64 {
+        self.start_ns
+    }
 
     fn columns(rows: &[Self], _: u64, shared: &Shared) -> Vec<ArrayRef> {
         let rank = shared.process.rank;
@@ -73,6 +89,10 @@ impl Row for CallRow {
 impl Row for KernelRow {
     const TABLE: Table = Table::Kernels;
 
+    fn time_ns(&self) -> i64 {
+        self.kernel.execution.end_ns
+    }
+
     fn columns(rows: &[Self], written: u64, shared: &Shared) -> Vec<ArrayRef> {
         let ids = new_ids(IdSpace::Kernels, shared, written, rows.len());
         let names = names(rows, &shared.names, |row| row.kernel.name);
@@ -83,12 +103,20 @@ impl Row for KernelRow {
         columns.extend((0..3).map(|axis| ints(rows, |row| row.kernel.block[axis])));
         columns.push(ints(rows, |row| row.kernel.registers));
         columns.push(ints(rows, |row| row.kernel.shared_memory));
+        columns.push(shared_texts(rows, |row| {
+            Some(shared.names.get(row.op_name?))
+        }));
+        columns.push(flags(rows, |row| row.op_name.map(|_| row.op_inferred)));
         columns
     }
 }
 
 impl Row for CopyRow {
     const TABLE: Table = Table::Copies;
+
+    fn time_ns(&self) -> i64 {
+        self.transfer.execution.end_ns
+    }
 
     fn columns(rows: &[Self], written: u64, shared: &Shared) -> Vec<ArrayRef> {
         let ids = new_ids(IdSpace::Copies, shared, written, rows.len());
@@ -105,6 +133,10 @@ impl Row for CopyRow {
 impl Row for StepRow {
     const TABLE: Table = Table::Steps;
 
+    fn time_ns(&self) -> i64 {
+        self.start_ns
+    }
+
     fn columns(rows: &[Self], _: u64, _: &Shared) -> Vec<ArrayRef> {
         vec![
             ints(rows, |row| row.step),
@@ -113,6 +145,45 @@ impl Row for StepRow {
             flags(rows, |row| Some(row.probed)),
             labels(rows, |row| row.source),
             optional_ints(rows, |row| row.microbatches.and_then(signed)),
+        ]
+    }
+}
+
+impl Row for MemoryRow {
+    const TABLE: Table = Table::Memory;
+
+    fn time_ns(&self) -> i64 {
+        self.allocation.time_ns
+    }
+
+    fn columns(rows: &[Self], _: u64, shared: &Shared) -> Vec<ArrayRef> {
+        let id = |serial| IdSpace::Ops.id(shared.process.rank, serial);
+        let devices = rows.iter().map(|row| Some(row.allocation.device? as i32));
+        vec![
+            optional_ints(rows, |row| row.op.map(id)),
+            Arc::new(devices.collect::<Int32Array>()),
+            optional_ints(rows, |row| row.step),
+            ints(rows, |row| row.allocation.time_ns),
+            ints(rows, |row| row.allocation.address as i64),
+            ints(rows, |row| row.allocation.bytes),
+            optional_ints(rows, |row| row.allocation.allocated_bytes.and_then(signed)),
+            optional_ints(rows, |row| row.allocation.reserved_bytes.and_then(signed)),
+        ]
+    }
+}
+
+impl Row for InflationRow {
+    const TABLE: Table = Table::Inflation;
+
+    fn columns(rows: &[Self], _: u64, _: &Shared) -> Vec<ArrayRef> {
+        vec![
+            texts(rows, |row| Some(row.part)),
+            ints(rows, |row| signed(row.steps).unwrap_or(i64::MAX)),
+            optional_ints(rows, |row| row.step_ns),
+            floats(rows, |row| Some(row.share?.0)),
+            floats(rows, |row| Some(row.share?.1)),
+            floats(rows, |row| Some(row.share?.2)),
+            texts(rows, |row| row.note.as_ref()),
         ]
     }
 }
@@ -219,59 +290,4 @@ fn new_ids(space: IdSpace, shared: &Shared, written: u64, count: usize) -> Array
     let serials = (written..written + count as u64).map(|n| Serial::MIN.saturating_add(n));
     let ids = serials.map(|serial| space.id(shared.process.rank, serial));
     Arc::new(Int64Array::from_iter_values(ids))
-}
-
-fn signed(value: u64) -> Option<i64> {
-    value.try_into().ok()
-}
-
-fn ints<R, T: Into<i64>>(rows: &[R], value: impl Fn(&R) -> T) -> ArrayRef {
-    let values: Vec<i64> = rows.iter().map(|row| value(row).into()).collect();
-    Arc::new(Int64Array::from(values))
-}
-
-fn optional_ints<R, T: Into<i64>>(rows: &[R], value: impl Fn(&R) -> Option<T>) -> ArrayRef {
-    let values: Vec<i64> = rows
-        .iter()
-        .map(|row| value(row).map_or(0, T::into))
-        .collect();
-    let valid = BooleanBuffer::collect_bool(rows.len(), |index| value(&rows[index]).is_some());
-    let nulls = Some(NullBuffer::new(valid)).filter(|nulls| nulls.null_count() > 0);
-    Arc::new(Int64Array::new(values.into(), nulls))
-}
-
-fn devices<R>(rows: &[R], id: impl Fn(&R) -> u32) -> ArrayRef {
-    Arc::new(Int32Array::from_iter_values(
-        rows.iter().map(|row| id(row) as i32),
-    ))
-}
-
-fn flags<R>(rows: &[R], value: impl Fn(&R) -> Option<bool>) -> ArrayRef {
-    Arc::new(rows.iter().map(value).collect::<BooleanArray>())
-}
-
-fn texts<'a, R, T: AsRef<str>>(rows: &'a [R], value: impl Fn(&'a R) -> Option<T>) -> ArrayRef {
-    Arc::new(rows.iter().map(value).collect::<StringArray>())
-}
-
-fn labels<R, L: Label>(rows: &[R], value: impl Fn(&R) -> L) -> ArrayRef {
-    let keys = rows.iter().map(|row| value(row).index() as u32);
-    dictionary(keys.collect(), L::TEXTS)
-}
-
-fn names<R>(rows: &[R], names: &Names, name: impl Fn(&R) -> NameId) -> ArrayRef {
-    let mut known = FxHashMap::default();
-    let mut texts = Vec::new();
-    let keys = rows.iter().map(|row| {
-        *known.entry(name(row)).or_insert_with_key(|&id| {
-            texts.push(names.get(id));
-            texts.len() as u32 - 1
-        })
-    });
-    dictionary(keys.collect(), &texts)
-}
-
-fn dictionary(keys: Vec<u32>, texts: &[&str]) -> ArrayRef {
-    let texts = Arc::new(StringArray::from_iter_values(texts));
-    Arc::new(DictionaryArray::new(UInt32Array::from(keys), texts))
 }

@@ -14,13 +14,15 @@ use parquet::schema::types::ColumnPath;
 use crate::Table;
 
 /// Numbers that jump about among a few values, so that a dictionary suits them.
-const RECURRING: [&str; 6] = [
+const RECURRING: [&str; 8] = [
     "grid_x",
     "grid_y",
     "block_x",
     "registers",
     "shared_memory",
     "bytes",
+    "flops",
+    "address",
 ];
 /// Columns whose ranges let a reader skip row groups.
 const FILTERED: [&str; 3] = ["id", "step", "start_ns"];

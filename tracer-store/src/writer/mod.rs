@@ -1,22 +1,29 @@
 //! Stores rows as a trace. It knows nothing of where they come from.
 
+mod arrays;
 mod columns;
 mod encoding;
 mod ids;
 mod parts;
+mod retention;
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{fs, io, mem};
 
 use rustc_hash::FxHashSet;
 
 use self::columns::{Shared, WindowRow};
+pub(crate) use self::parts::ROW_BYTES;
 use self::parts::{Parts, Snapshot};
+use self::retention::Retention;
 use crate::coverage::Coverage;
 use crate::event::Device;
 use crate::losses::{self, Loss, Losses};
 use crate::names::Names;
-use crate::rows::{CallRow, CopyRow, KernelRow, OpRow, Process, Sink, SourceRow, StepRow};
+use crate::rows::{
+    CallRow, CopyRow, InflationRow, KernelRow, MemoryRow, OpRow, Process, Sink, SourceRow, StepRow,
+};
 use crate::{Error, Manifest};
 
 /// The size of the encoded parts, together, at which they should leave memory.
@@ -33,8 +40,10 @@ pub struct Progress {
     pub steps: u64,
     /// The sum of the `losses` table.
     pub lost: u64,
-    /// The size of the Parquet files so far.
+    /// The size of the Parquet files on disk.
     pub bytes: u64,
+    /// About what the rows that are still in memory will add.
+    pub pending_bytes: u64,
 }
 
 /// Writes one process's rows, which it takes as a [`Sink`].
@@ -48,6 +57,9 @@ pub struct Writer {
     kernels: Parts<KernelRow>,
     copies: Parts<CopyRow>,
     steps: Parts<StepRow>,
+    memory: Parts<MemoryRow>,
+    inflation: Parts<InflationRow>,
+    retention: Retention,
     devices: Parts<Device>,
     losses: Parts<(Loss, u64)>,
     processes: Snapshot<WindowRow>,
@@ -89,6 +101,9 @@ impl Writer {
             kernels: Parts::default(),
             copies: Parts::default(),
             steps: Parts::default(),
+            memory: Parts::default(),
+            inflation: Parts::default(),
+            retention: Retention::default(),
             devices: Parts::default(),
             losses: Parts::default(),
             processes: Snapshot::default(),
@@ -115,12 +130,29 @@ impl Writer {
         }
     }
 
+    pub fn inflation(&mut self, row: InflationRow) {
+        self.inflation.push(row, &self.shared);
+    }
+
+    /// From now on, drops the oldest parts beyond either limit.
+    pub fn keep(&mut self, duration: Duration, max_bytes: u64) {
+        self.retention.limit(duration, max_bytes);
+    }
+
     pub fn lost(&mut self, loss: Loss, count: u64) {
         self.new_losses.add(loss, count);
         self.lost = self.lost.saturating_add(count);
     }
 
     pub fn progress(&self) -> Progress {
+        let pending = [
+            self.ops.pending_bytes(),
+            self.calls.pending_bytes(),
+            self.kernels.pending_bytes(),
+            self.copies.pending_bytes(),
+            self.memory.pending_bytes(),
+            self.steps.pending_bytes(),
+        ];
         Progress {
             ops: self.ops.row_count(),
             calls: self.calls.row_count(),
@@ -128,12 +160,14 @@ impl Writer {
             steps: self.steps.row_count(),
             lost: self.lost,
             bytes: self.bytes + self.processes.bytes + self.sources.bytes,
+            pending_bytes: pending.iter().sum::<usize>() as u64,
         }
     }
 
     pub fn is_full(&self) -> bool {
         let host = self.ops.part_bytes() + self.calls.part_bytes() + self.steps.part_bytes();
-        host + self.kernels.part_bytes() + self.copies.part_bytes() >= FULL_BYTES
+        host + self.memory.part_bytes() + self.kernels.part_bytes() + self.copies.part_bytes()
+            >= FULL_BYTES
     }
 
     /// Puts the rows so far on disk, where readers see them.
@@ -145,29 +179,62 @@ impl Writer {
         for loss in mem::take(&mut self.new_losses).iter() {
             self.losses.push(loss, &self.shared);
         }
-        let window = WindowRow {
-            start_ns: coverage.start_ns(),
-            end_ns: coverage.end_ns(),
-        };
+        let described = self.describe(coverage);
         let (trace, shared) = (&self.trace, &self.shared);
         // A row goes before those that refer to it, for the sake of a reader that comes between.
         let results = [
-            self.processes.set(vec![window], trace, shared).map(|()| 0),
-            self.sources.set(coverage.rows(), trace, shared).map(|()| 0),
             self.losses.roll(trace, shared),
             self.devices.roll(trace, shared),
+            self.inflation.roll(trace, shared),
             self.ops.roll(trace, shared),
             self.calls.roll(trace, shared),
             self.kernels.roll(trace, shared),
             self.copies.roll(trace, shared),
+            self.memory.roll(trace, shared),
             self.steps.roll(trace, shared),
         ];
-        self.bytes += results.iter().flatten().sum::<u64>();
-        let error = results.into_iter().find_map(Result::err);
+        let mut error = described.err();
+        for result in results {
+            match result {
+                Ok(Some(part)) => {
+                    self.bytes += part.bytes;
+                    self.retention.add(part);
+                }
+                Ok(None) => {}
+                Err(cause) => error = error.or(Some(cause)),
+            }
+        }
+        let error = error.or(self.drop_old_parts(coverage).err());
         if let Some(Error::Write { path, cause }) = &error {
             self.failure.get_or_insert((path.clone(), cause.kind()));
         }
         error.map_or(Ok(()), Err)
+    }
+
+    /// Writes what the trace covers.
+    fn describe(&mut self, coverage: &Coverage) -> Result<(), Error> {
+        let window = WindowRow {
+            start_ns: coverage.start_ns(),
+            end_ns: coverage.end_ns(),
+        };
+        let (window, sources) = self.retention.clip(window, coverage.rows());
+        let (trace, shared) = (&self.trace, &self.shared);
+        let processes = self.processes.set(vec![window], trace, shared);
+        processes.and(self.sources.set(sources, trace, shared))
+    }
+
+    fn drop_old_parts(&mut self, coverage: &Coverage) -> Result<(), Error> {
+        let old = self.retention.take_old(self.progress().bytes);
+        if old.is_empty() {
+            return Ok(());
+        }
+        // The trace stops claiming the rows before it loses them.
+        let mut result = self.describe(coverage);
+        for part in old {
+            self.bytes -= part.bytes;
+            result = result.and(part.remove());
+        }
+        result
     }
 
     /// Writes the last rows and, if no write has ever failed, marks the trace complete.
@@ -185,6 +252,8 @@ impl Writer {
         self.bytes += self.kernels.seal(trace, shared)?;
         self.bytes += self.copies.seal(trace, shared)?;
         self.bytes += self.steps.seal(trace, shared)?;
+        self.bytes += self.memory.seal(trace, shared)?;
+        self.bytes += self.inflation.seal(trace, shared)?;
         Manifest::new(true).write(&self.trace)?;
         Ok(self.progress())
     }
@@ -211,6 +280,10 @@ impl Sink for Writer {
 
     fn copy(&mut self, row: CopyRow) {
         self.copies.push(row, &self.shared);
+    }
+
+    fn memory(&mut self, row: MemoryRow) {
+        self.memory.push(row, &self.shared);
     }
 
     fn step(&mut self, row: StepRow) {

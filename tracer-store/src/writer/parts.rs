@@ -7,11 +7,14 @@ use parquet::errors::Result as ParquetResult;
 
 use super::columns::{Row, Shared};
 use super::encoding::Encoder;
+use super::retention::Stored;
 use crate::publish::publish;
 use crate::{Error, Table};
 
 /// How much memory the rows of one row group take before they are encoded.
 const GROUP_BYTES: usize = 2 << 20;
+/// About what a row takes on disk.
+pub const ROW_BYTES: usize = 6;
 
 /// A table that grows: each roll adds a part.
 pub struct Parts<R> {
@@ -20,6 +23,8 @@ pub struct Parts<R> {
     part: Option<ParquetResult<Encoder>>,
     encoded_rows: u64,
     next_part: u64,
+    /// The latest time of a row in `part`.
+    latest_ns: i64,
 }
 
 impl<R> Default for Parts<R> {
@@ -29,6 +34,7 @@ impl<R> Default for Parts<R> {
             part: None,
             encoded_rows: 0,
             next_part: 0,
+            latest_ns: 0,
         }
     }
 }
@@ -50,23 +56,33 @@ impl<R: Row> Parts<R> {
         self.part.iter().flatten().map(Encoder::len).sum()
     }
 
-    /// Writes the rows since the last roll, if any, and returns the size of their file.
-    pub fn roll(&mut self, trace: &Path, shared: &Shared) -> Result<u64, Error> {
+    /// About what the next roll will write.
+    pub fn pending_bytes(&self) -> usize {
+        self.part_bytes() + self.rows.len() * ROW_BYTES
+    }
+
+    /// Writes the rows since the last roll, if any.
+    pub fn roll(&mut self, trace: &Path, shared: &Shared) -> Result<Option<Stored>, Error> {
         self.encode(shared);
         let Some(part) = self.part.take() else {
-            return Ok(0);
+            return Ok(None);
         };
         let path = part_path(trace, R::TABLE, shared, self.next_part);
         self.next_part += 1;
-        write_part(&path, part)
+        Ok(Some(Stored {
+            latest_ns: std::mem::take(&mut self.latest_ns),
+            bytes: write_part(&path, part)?,
+            path,
+        }))
     }
 
     /// Gives a table without rows one empty part, since other readers fail on a missing folder.
     pub fn seal(&self, trace: &Path, shared: &Shared) -> Result<u64, Error> {
-        if self.next_part > 0 {
+        let path = part_path(trace, R::TABLE, shared, self.next_part);
+        let files = path.parent().and_then(|folder| fs::read_dir(folder).ok());
+        if files.is_some_and(|mut files| files.next().is_some()) {
             return Ok(0);
         }
-        let path = part_path(trace, R::TABLE, shared, 0);
         write_part(&path, Encoder::new(R::TABLE))
     }
 
@@ -76,6 +92,11 @@ impl<R: Row> Parts<R> {
         }
         let part = self.part.take().unwrap_or_else(|| Encoder::new(R::TABLE));
         self.part = Some(add_rows(part, &self.rows, self.encoded_rows, shared));
+        self.latest_ns = self
+            .rows
+            .iter()
+            .map(R::time_ns)
+            .fold(self.latest_ns, i64::max);
         self.encoded_rows += self.rows.len() as u64;
         self.rows.clear();
     }

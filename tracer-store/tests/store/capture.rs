@@ -18,6 +18,7 @@ pub struct Rows {
     pub kernels: Vec<KernelRow>,
     pub copies: Vec<CopyRow>,
     pub steps: Vec<StepRow>,
+    pub memory: Vec<MemoryRow>,
 }
 
 impl Sink for Rows {
@@ -35,6 +36,10 @@ impl Sink for Rows {
 
     fn copy(&mut self, row: CopyRow) {
         self.copies.push(row);
+    }
+
+    fn memory(&mut self, row: MemoryRow) {
+        self.memory.push(row);
     }
 
     fn step(&mut self, row: StepRow) {

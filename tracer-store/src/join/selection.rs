@@ -1,0 +1,184 @@
+//! Turns the choice of what to keep into windows of time, as the steps become known.
+//!
+//! Invariant: once it has followed the steps, no window changes before their horizon.
+
+use std::ops::Range;
+
+use super::steps::{Hold, Steps};
+use crate::Source;
+use crate::coverage::{Coverage, NEVER};
+
+/// Which rows a trace keeps.
+pub enum Selection {
+    /// Those of the steps whose number passes.
+    Steps(Box<dyn Fn(u32) -> bool + Send>),
+    /// Those that start in these times, which count from the start of step 0, or of the capture if
+    /// the job shows no steps.
+    Durations(Vec<Range<i64>>),
+    /// All device activity, and the ops of the steps that [`Source::Ops`] wholly covers.
+    WholeSteps,
+}
+
+struct Window {
+    host: Range<i64>,
+    /// The device trails the host. By these times it had run the work that was launched before the
+    /// window, and in it.
+    earlier_done_ns: i64,
+    own_done_ns: i64,
+}
+
+#[derive(Default)]
+pub struct Selector {
+    selection: Option<Selection>,
+    /// In order, and apart.
+    windows: Vec<Window>,
+    step_start_ns: Option<i64>,
+}
+
+impl Selector {
+    pub fn new(mut selection: Selection, steps: &mut Steps) -> Self {
+        steps.select(match &mut selection {
+            Selection::Steps(_) => Hold::Nothing,
+            Selection::Durations(ranges) => {
+                ranges.sort_unstable_by_key(|range| range.start);
+                Hold::UntilFirstStep
+            }
+            Selection::WholeSteps => Hold::UntilStepEnds,
+        });
+        Self {
+            selection: Some(selection),
+            ..Self::default()
+        }
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.selection.is_some()
+    }
+
+    pub fn is_whole_steps(&self) -> bool {
+        matches!(self.selection, Some(Selection::WholeSteps))
+    }
+
+    /// Takes in the steps that have begun. Call it whenever their horizon may have moved.
+    pub fn follow(&mut self, steps: &mut Steps, coverage: &Coverage) {
+        let Some(selection) = &self.selection else {
+            return;
+        };
+        let windows = &mut self.windows;
+        let add_probed = |windows: &mut _, span: Range<i64>| {
+            if coverage.covers(Source::Ops, span.start, span.end) {
+                add(windows, span);
+            }
+        };
+        for (step, time_ns) in steps.take_begun() {
+            match (selection, self.step_start_ns.replace(time_ns)) {
+                (Selection::Steps(is_selected), _) => {
+                    if let Some(last) = windows.last_mut() {
+                        last.host.end = last.host.end.min(time_ns);
+                    }
+                    if is_selected(step) {
+                        add(windows, time_ns..NEVER);
+                    }
+                }
+                (Selection::Durations(ranges), None) => {
+                    let origin_ns = steps.first_start_ns().unwrap_or(time_ns);
+                    for range in ranges {
+                        let range = shift(range, origin_ns);
+                        add(windows, range.start.max(time_ns)..range.end);
+                    }
+                }
+                (Selection::WholeSteps, Some(start_ns)) => add_probed(windows, start_ns..time_ns),
+                _ => {}
+            }
+        }
+        // Rows that can wait no longer are judged on what is known.
+        match (selection, self.step_start_ns) {
+            (Selection::Durations(ranges), None) => {
+                let origin_ns = steps.first_start_ns().unwrap_or(coverage.window.start);
+                for range in ranges {
+                    let range = shift(range, origin_ns);
+                    add(windows, range.start..range.end.min(steps.forced_ns()));
+                }
+            }
+            (Selection::WholeSteps, Some(start_ns)) => {
+                add_probed(windows, start_ns..steps.forced_ns());
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether ops that start at any time from `start_ns` to `end_ns` are kept.
+    pub fn keeps_ops(&self, start_ns: i64, end_ns: i64) -> bool {
+        let window = || self.window_at(start_ns);
+        !self.is_on() || window().is_some_and(|window| end_ns <= window.host.end)
+    }
+
+    pub fn keeps_op(&self, start_ns: i64) -> bool {
+        self.keeps_ops(start_ns, start_ns)
+    }
+
+    /// If a call at `time_ns` is kept, since when all calls have been.
+    pub fn keeps_calls_since(&self, time_ns: i64) -> Option<i64> {
+        if !self.is_on() || self.is_whole_steps() {
+            return Some(0);
+        }
+        self.window_at(time_ns).map(|window| window.host.start)
+    }
+
+    /// Notes when the device finished some work, kept or not.
+    pub fn note_work(&mut self, launched_ns: i64, done_ns: i64) {
+        let index = self.first_ending_after(launched_ns);
+        match self.windows.get_mut(index) {
+            Some(window) if window.host.start <= launched_ns => {
+                window.own_done_ns = window.own_done_ns.max(done_ns);
+            }
+            Some(window) => window.earlier_done_ns = window.earlier_done_ns.max(done_ns),
+            None => {}
+        }
+    }
+
+    /// Cuts each source's intervals down to the times of which its rows are kept.
+    pub fn clip(&self, coverage: &mut Coverage) {
+        if !self.is_on() {
+            return;
+        }
+        let host = || self.windows.iter().map(|window| window.host.clone());
+        coverage.select(Source::Ops, host().collect());
+        if !self.is_whole_steps() {
+            coverage.select(Source::CudaCalls, host().collect());
+            let mut end_ns = 0;
+            let device = self.windows.iter().map(|window| {
+                let start_ns = window.host.start.max(window.earlier_done_ns).max(end_ns);
+                end_ns = window.host.end.max(window.own_done_ns).max(start_ns);
+                start_ns..end_ns
+            });
+            coverage.select(Source::Cupti, device.collect());
+        }
+    }
+
+    fn first_ending_after(&self, time_ns: i64) -> usize {
+        self.windows
+            .partition_point(|window| window.host.end <= time_ns)
+    }
+
+    fn window_at(&self, time_ns: i64) -> Option<&Window> {
+        let window = self.windows.get(self.first_ending_after(time_ns));
+        window.filter(|window| window.host.start <= time_ns)
+    }
+}
+
+fn shift(range: &Range<i64>, by_ns: i64) -> Range<i64> {
+    range.start.saturating_add(by_ns)..range.end.saturating_add(by_ns)
+}
+
+fn add(windows: &mut Vec<Window>, host: Range<i64>) {
+    match windows.last_mut() {
+        _ if host.is_empty() => {}
+        Some(last) if host.start <= last.host.end => last.host.end = last.host.end.max(host.end),
+        _ => windows.push(Window {
+            host,
+            earlier_done_ns: 0,
+            own_done_ns: 0,
+        }),
+    }
+}
