@@ -4,6 +4,7 @@
 
 mod channel;
 mod cupti;
+mod device;
 mod old_glibc;
 mod process;
 mod session;
@@ -22,7 +23,7 @@ pub extern "C" fn systrace_injected(channel: c_int) {
 /// Called by the CUDA driver while it initialises, because `CUDA_INJECTION64_PATH` names us.
 #[unsafe(no_mangle)]
 pub extern "C" fn InitializeInjection() -> c_int {
-    contain(session::launched);
+    contain(session::with_cuda);
     // Always success: the job goes on, traced or not.
     1
 }

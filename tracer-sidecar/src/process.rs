@@ -33,6 +33,10 @@ pub fn settle() -> bool {
     !is_fork()
 }
 
+pub fn has_settled() -> bool {
+    HOME.load(SeqCst) != 0
+}
+
 pub fn is_fork() -> bool {
     HOME.load(SeqCst) != std::process::id()
 }

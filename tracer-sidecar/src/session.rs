@@ -1,28 +1,26 @@
-//! One capture, from taking the channel to giving it up.
+//! One capture, from taking the channel to giving it up. CUPTI and the observer have a thread each,
+//! since CUPTI can take seconds to obey. The session ends with the last of them.
 
 use std::ffi::c_int;
-use std::mem;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tracer_common::sidecar::{CHANNEL_VARIABLE, Loss, Phase};
+use tracer_common::sidecar::{CHANNEL_VARIABLE, Phase};
 
 use crate::channel::Channel;
-use crate::cupti::{self, Arrival, Collection};
-use crate::process::{self, contain};
-use crate::writer::Writer;
+use crate::cupti::{self, Arrival};
+use crate::device::Device;
+use crate::process;
 
-const TICK: Duration = Duration::from_millis(20);
-/// How long the job's exit may wait for a CUPTI that is still starting, which can take 15 s.
-const START_PATIENCE: Duration = Duration::from_secs(20);
+pub const TICK: Duration = Duration::from_millis(20);
 /// How long the job's exit may wait for the last flush.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
+pub const FLUSH_PATIENCE: Duration = Duration::from_secs(5);
 /// How long a launched job waits to hear whether it is the one to be traced.
 const LAUNCH_PATIENCE: Duration = Duration::from_secs(5);
 
-const INTERNAL_ERROR: &str = "the sidecar met an internal error; please report it";
+pub const INTERNAL_ERROR: &str = "the sidecar met an internal error; please report it";
 
 /// The channel of the capture that holds the job.
 static HOLDER: Mutex<Option<Arc<Channel>>> = Mutex::new(None);
@@ -34,40 +32,45 @@ pub fn injected(fd: c_int) {
         unsafe { libc::close(fd) };
         return;
     };
-    let Some(mut session) = Session::claim(channel) else {
+    let Some(session) = Session::claim(channel) else {
         return;
     };
     // Starting CUPTI could initialise CUDA, and a job that forks later would then break.
     while session.goes_on() && !cupti::cuda_is_initialised() {
-        session.channel.header().publish(Phase::Loaded, "");
         thread::sleep(TICK);
     }
-    if session.start(Arrival::Late) {
-        session.run();
-    }
+    Device::new(session).run();
 }
 
-pub fn launched() {
-    let fd = std::env::var(CHANNEL_VARIABLE).ok();
-    let Some(channel) = fd.and_then(|fd| Channel::open(fd.parse().ok()?)) else {
-        return;
-    };
-    if !is_meant_for_us(&channel) {
-        return;
-    }
+/// The launched job is initialising CUDA.
+pub fn with_cuda() {
+    let Some(session) = launched() else { return };
     // CUPTI starts on the driver's own thread, so that it is live before the first kernel.
     process::without_signals(|| {
-        let Some(mut session) = Session::claim(channel) else {
-            return;
-        };
-        if session.start(Arrival::WithCuda) {
-            // If there is no thread to be had, the session is dropped, which leaves CUPTI.
-            let _ = thread::Builder::new().spawn(move || {
-                process::name_this_thread();
-                session.run();
-            });
-        }
+        let mut device = Device::new(session);
+        device.obey(Arrival::WithCuda);
+        // If there is no thread to be had, the device is dropped, which leaves CUPTI.
+        spawn(move || device.run());
     });
+}
+
+/// The session of a launched job, which the first call begins.
+pub fn launched() -> Option<Arc<Session>> {
+    static LAUNCHED: OnceLock<Weak<Session>> = OnceLock::new();
+    if process::has_settled() && process::is_fork() {
+        return None;
+    }
+    let mut first = None;
+    let session = LAUNCHED.get_or_init(|| {
+        first = inherited_channel().and_then(Session::claim);
+        first.as_ref().map_or_else(Weak::new, Arc::downgrade)
+    });
+    session.upgrade()
+}
+
+fn inherited_channel() -> Option<Channel> {
+    let fd = std::env::var(CHANNEL_VARIABLE).ok()?.parse().ok()?;
+    Channel::open(fd).filter(is_meant_for_us)
 }
 
 /// The launched process's children inherit the variables too.
@@ -82,22 +85,30 @@ fn is_meant_for_us(channel: &Channel) -> bool {
     false
 }
 
-/// The hold on the job. Dropping it leaves CUPTI and tells the collector, also after a panic.
-struct Session {
-    channel: Arc<Channel>,
-    collection: Option<Collection>,
+fn spawn(work: impl FnOnce() + Send + 'static) -> bool {
+    let thread = thread::Builder::new().spawn(move || {
+        process::name_this_thread();
+        work();
+    });
+    thread.is_ok()
+}
+
+/// The hold on the job. Dropping it tells the collector, also after a panic.
+pub struct Session {
+    pub channel: Arc<Channel>,
     /// What the collector is told at the end.
-    outcome: (Phase, String),
+    notes: Mutex<Vec<String>>,
 }
 
 impl Session {
-    fn claim(channel: Channel) -> Option<Self> {
+    fn claim(channel: Channel) -> Option<Arc<Self>> {
         let channel = Arc::new(channel);
         let header = channel.header();
         channel.announce();
         if !process::settle() {
-            let note = "this process is a fork of one that has been traced, so CUPTI cannot run \
-                        in it; trace its parent, or start it with the `spawn` method";
+            let note = "this process is a fork of one that has been traced, so the sidecar cannot \
+                        run in it; trace its parent, or start it with the `spawn` method";
+            header.refuse_observer(note);
             header.publish(Phase::Unavailable, note);
             return None;
         }
@@ -122,80 +133,51 @@ impl Session {
             drop(holder);
             thread::sleep(TICK);
         }
-        process::delay_exit(START_PATIENCE);
-        let outcome = (Phase::Unavailable, INTERNAL_ERROR.into());
-        Some(Self {
+        process::delay_exit(FLUSH_PATIENCE);
+        if header.phase() == Some(Phase::Absent) {
+            header.publish(Phase::Loaded, "");
+        }
+        let session = Arc::new(Self {
             channel,
-            collection: None,
-            outcome,
-        })
+            notes: Mutex::default(),
+        });
+        let observed = Arc::clone(&session);
+        let observe = move || {
+            while observed.goes_on() {
+                thread::sleep(TICK)
+            }
+        };
+        if process::without_signals(|| spawn(observe)) != Some(true) {
+            let header = session.channel.header();
+            header.refuse_observer("the job cannot start another thread; raise its limit");
+        }
+        Some(session)
     }
 
-    fn goes_on(&self) -> bool {
+    pub fn goes_on(&self) -> bool {
         !process::is_exiting() && self.channel.is_wanted()
     }
 
-    fn start(&mut self, arrival: Arrival) -> bool {
-        if !self.goes_on() {
-            self.outcome = (Phase::Left, String::new());
-            return false;
+    pub fn note(&self, note: &str) {
+        let mut notes = self.notes.lock().unwrap_or_else(PoisonError::into_inner);
+        if !notes.iter().any(|known| known == note) {
+            notes.push(note.into());
         }
-        let header = self.channel.header();
-        header.publish(Phase::Starting, "");
-        match Collection::start(Writer::new(Arc::clone(&self.channel)), arrival) {
-            Ok(collection) => self.collection = Some(collection),
-            Err(reason) => {
-                self.outcome = (Phase::Unavailable, reason);
-                return false;
-            }
-        }
-        process::watch_exit_again();
-        if !process::is_exiting() {
-            process::delay_exit(FLUSH_PATIENCE);
-        }
-        // After an exec, the first program's start stands.
-        if header.live_since_ns.load(Ordering::Relaxed) == 0 {
-            header
-                .live_since_ns
-                .store(process::now_ns(), Ordering::Relaxed);
-        } else {
-            header.count_loss(Loss::Exec, 1);
-        }
-        header.publish(Phase::Live, "");
-        self.outcome = (
-            Phase::Left,
-            "the sidecar's thread failed, so it left early".into(),
-        );
-        true
-    }
-
-    fn run(mut self) {
-        while self.goes_on() {
-            if let Some(collection) = &mut self.collection {
-                collection.tick();
-            }
-            thread::sleep(TICK);
-        }
-        self.outcome.1 = match self.channel.has_descriptor() {
-            true => String::new(),
-            false => "the job closed the sidecar's descriptor, so it left early".into(),
-        };
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        let (phase, mut note) = mem::replace(&mut self.outcome, (Phase::Left, String::new()));
-        if let Some(collection) = self.collection.take() {
-            let parting = contain(|| collection.leave()).unwrap_or(Some(INTERNAL_ERROR.into()));
-            if let Some(parting) = parting {
-                note += if note.is_empty() { "" } else { "; " };
-                note += &parting;
-            }
+        if !self.channel.has_descriptor() {
+            self.note("the job closed the sidecar's descriptor, so it left early");
         }
+        let notes = self.notes.get_mut().unwrap_or_else(PoisonError::into_inner);
         let mut holder = HOLDER.lock().unwrap_or_else(PoisonError::into_inner);
         *holder = None;
-        self.channel.header().publish(phase, &note);
+        let header = self.channel.header();
+        if header.phase() != Some(Phase::Unavailable) {
+            header.publish(Phase::Left, &notes.join("; "));
+        }
         process::delay_exit(Duration::ZERO);
     }
 }

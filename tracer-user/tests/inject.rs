@@ -46,7 +46,7 @@ fn finish(job: &mut Job) {
 
 fn visit(job: &Job, times: usize) {
     for _ in 0..times {
-        let mut sidecar = Sidecar::inject(job.pid).unwrap();
+        let mut sidecar = Sidecar::inject(job.pid, rig::DEVICE).unwrap();
         assert_eq!(sidecar.state(), State::Waiting);
         drop(sidecar);
         job.await_no_sidecar_thread();
@@ -60,7 +60,10 @@ fn survives(words: &[&str], times: usize) {
 }
 
 fn refusal(pid: u32) -> String {
-    format!("{:#}", Sidecar::inject(pid).err().expect("a refusal"))
+    format!(
+        "{:#}",
+        Sidecar::inject(pid, rig::DEVICE).err().expect("a refusal")
+    )
 }
 
 #[test]
@@ -163,7 +166,7 @@ fn nothing_accumulates() {
 #[test]
 fn a_second_capture_is_refused_until_the_first_ends() {
     let mut job = start(&["sleep"]);
-    let mut first = Sidecar::inject(job.pid).unwrap();
+    let mut first = Sidecar::inject(job.pid, rig::DEVICE).unwrap();
     assert!(refusal(job.pid).contains("another systrace capture"));
     first.stop();
     assert_eq!(first.state(), State::Left { note: None });
@@ -176,7 +179,7 @@ fn the_job_survives_its_tracer_being_killed_at_any_moment() {
     if let Some(pid) = rig::traced_pid() {
         println!("tracing");
         loop {
-            let _ = Sidecar::inject(pid);
+            let _ = Sidecar::inject(pid, rig::DEVICE);
         }
     }
     let mut random = fastrand::Rng::with_seed(7);

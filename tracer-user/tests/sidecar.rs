@@ -105,7 +105,7 @@ impl Capture {
     }
 
     fn launch(mut command: Command) -> (Job, Self) {
-        let mut sidecar = Sidecar::for_launch(&mut command).unwrap();
+        let mut sidecar = Sidecar::for_launch(&mut command, rig::DEVICE, false).unwrap();
         let job = Job::spawn(&mut command);
         sidecar.launched(job.pid);
         (job, Self::new(sidecar))
@@ -113,7 +113,7 @@ impl Capture {
 
     #[track_caller]
     fn attach(pid: u32) -> Self {
-        let mut capture = Self::new(Sidecar::inject(pid).unwrap());
+        let mut capture = Self::new(Sidecar::inject(pid, rig::DEVICE).unwrap());
         let state = capture.await_start();
         assert!(matches!(state, State::Live { .. }), "{state:?}");
         capture
@@ -263,7 +263,10 @@ fn only_the_launched_process_takes_the_channel_also_after_exec() {
 #[test]
 fn another_tools_injection_is_not_overwritten() {
     let mut command = command(&[("CUDA_INJECTION64_PATH", "/opt/tool.so")]);
-    let error = Sidecar::for_launch(&mut command).err().unwrap().to_string();
+    let error = Sidecar::for_launch(&mut command, rig::DEVICE, false)
+        .err()
+        .unwrap()
+        .to_string();
     assert!(error.contains("/opt/tool.so") && error.contains("unset it"));
 }
 
@@ -304,7 +307,7 @@ fn records_arrive_while_the_capture_runs_and_cupti_is_finalized_after_it() {
 fn cupti_waits_for_cuda_and_starts_on_our_own_thread() {
     let mut job = Job::spawn(&mut command(&[("SIMGPU_CUPTI_START_MS", "3000")]));
     job.tell("cupti_active");
-    let mut capture = Capture::new(Sidecar::inject(job.pid).unwrap());
+    let mut capture = Capture::new(Sidecar::inject(job.pid, rig::DEVICE).unwrap());
     assert_eq!(capture.poll(), State::Waiting);
     job.tell("launch 1");
     eventually(|| (capture.poll() == State::Starting).then_some(()));
@@ -380,7 +383,7 @@ fn old_cupti_is_switched_off_but_not_finalized() {
 fn a_subscribed_rival_makes_cupti_unavailable() {
     let mut job = Job::running(&[]);
     job.tell("rival-subscribes");
-    let state = Capture::new(Sidecar::inject(job.pid).unwrap()).await_start();
+    let state = Capture::new(Sidecar::inject(job.pid, rig::DEVICE).unwrap()).await_start();
     assert!(matches!(&state, State::Unavailable(why) if why.contains("another profiler")));
     job.tell("launch 5");
     job.finish();

@@ -1,10 +1,11 @@
 //! What the sidecar and the collector agree on.
 //!
-//! They share one sealed memfd, the channel: a page for the injector, a [`Header`], and a ring of
-//! records. Each side holds a lock on one byte of it, which tells the other that it is alive,
+//! They share one sealed memfd, the channel: a page for the injector, a [`Header`], a ring of
+//! device records and a ring of operators. Each side holds a lock on one byte of it, which tells the other that it is alive,
 //! whatever namespaces lie between them.
 
 pub mod calls;
+pub mod ops;
 pub mod record;
 pub mod ring;
 
@@ -12,7 +13,7 @@ use core::ffi::CStr;
 use core::sync::atomic::{AtomicI64, AtomicU8, AtomicU32, AtomicU64, Ordering};
 
 /// Marks a channel. The last byte is the version of everything in this module.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"systrac\x01");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"systrac\x02");
 
 /// Under launch, the environment variable that holds the inherited channel's descriptor.
 pub const CHANNEL_VARIABLE: &str = "SYSTRACE_CHANNEL_FD";
@@ -35,6 +36,7 @@ pub struct Shared {
     pub header: Header,
     cursors: ring::Cursors,
     words: [AtomicU64; RING_WORDS],
+    pub ops: ops::Queue,
 }
 
 impl Shared {
@@ -46,7 +48,7 @@ impl Shared {
     }
 }
 
-/// The collector writes the first three fields, and the sidecar the rest.
+/// The collector writes the first four fields, and the sidecar the rest.
 #[repr(C)]
 pub struct Header {
     pub magic: AtomicU64,
@@ -54,20 +56,59 @@ pub struct Header {
     pub stop_ns: AtomicI64,
     /// Under launch, the one process that may take the channel, or zero until that is known.
     pub launched_pid: AtomicU32,
+    /// A set of [`order`]s.
+    pub orders: AtomicU32,
     phase: AtomicU32,
     pub live_since_ns: AtomicI64,
+    pub paused_since_ns: AtomicI64,
+    /// Since when the observer is on or, negated, off. Zero if it has never been on.
+    pub observer_ns: AtomicI64,
+    /// Set once `observer_note` says why there can be no observer.
+    observer_refused: AtomicU32,
+    observer_note: [AtomicU8; NOTE_BYTES],
     /// Running totals, indexed by [`Loss`].
     pub losses: [AtomicU64; Loss::ALL.len()],
     note: [AtomicU8; NOTE_BYTES],
 }
 
+/// The bits of [`Header::orders`].
+pub mod order {
+    pub const DEVICE: u32 = 1;
+    pub const OPS: u32 = 2;
+    pub const EVERY_OP: u32 = 4;
+    pub const SHAPES: u32 = 8;
+    pub const MEMORY: u32 = 16;
+}
+
+fn write_note(slots: &[AtomicU8], note: &str) {
+    let padded = note.bytes().chain(core::iter::repeat(0));
+    for (slot, byte) in slots.iter().zip(padded) {
+        slot.store(byte, Ordering::Relaxed);
+    }
+}
+
+fn read_note(slots: &[AtomicU8]) -> impl Iterator<Item = u8> {
+    let bytes = slots.iter().map(|byte| byte.load(Ordering::Relaxed));
+    bytes.take_while(|&byte| byte != 0)
+}
+
 impl Header {
+    pub fn is_ordered(&self, order: u32) -> bool {
+        self.orders.load(Ordering::Relaxed) & order != 0
+    }
+
+    pub fn refuse_observer(&self, reason: &str) {
+        write_note(&self.observer_note, reason);
+        self.observer_refused.store(1, Ordering::Release);
+    }
+
+    pub fn observer_refusal(&self) -> Option<impl Iterator<Item = u8>> {
+        (self.observer_refused.load(Ordering::Acquire) != 0).then(|| read_note(&self.observer_note))
+    }
+
     /// Moves to `phase`. The note is cut to fit.
     pub fn publish(&self, phase: Phase, note: &str) {
-        let padded = note.bytes().chain(core::iter::repeat(0));
-        for (slot, byte) in self.note.iter().zip(padded) {
-            slot.store(byte, Ordering::Relaxed);
-        }
+        write_note(&self.note, note);
         self.phase.store(phase as u32, Ordering::Release);
     }
 
@@ -78,8 +119,7 @@ impl Header {
     }
 
     pub fn note(&self) -> impl Iterator<Item = u8> {
-        let bytes = self.note.iter().map(|byte| byte.load(Ordering::Relaxed));
-        bytes.take_while(|&byte| byte != 0)
+        read_note(&self.note)
     }
 
     pub fn count_loss(&self, loss: Loss, count: u64) {
@@ -96,6 +136,8 @@ pub enum Phase {
     Loaded,
     Starting,
     Live,
+    /// CUPTI is off by order.
+    Paused,
     /// Another capture holds the job.
     Busy,
     /// CUPTI cannot be had, and the note says why.
@@ -104,11 +146,12 @@ pub enum Phase {
 }
 
 impl Phase {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Absent,
         Self::Loaded,
         Self::Starting,
         Self::Live,
+        Self::Paused,
         Self::Busy,
         Self::Unavailable,
         Self::Left,

@@ -34,7 +34,7 @@ const OTHER_KINDS: [Kind; 4] = [
 ];
 const KERNEL_KIND: Kind = Kind::CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL;
 
-const RIVAL_NOTE: &str = "another profiler in the job, such as torch.profiler, used CUPTI during \
+pub const RIVAL_NOTE: &str = "another profiler in the job, such as torch.profiler, used CUPTI during \
     the capture, so device activity is missing and CUPTI stays attached; run one profiler at a time";
 
 #[derive(Clone, Copy, PartialEq, Eq)]

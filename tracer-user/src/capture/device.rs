@@ -56,7 +56,15 @@ impl Device {
 
     pub fn driver_loaded(&mut self, pid: u32) {
         if matches!(self.stage, Stage::NoDriver) {
-            self.stage = Stage::Injecting(thread::spawn(move || Sidecar::inject(pid)));
+            self.stage = Stage::Injecting(thread::spawn(move || {
+                Sidecar::inject(
+                    pid,
+                    crate::sidecar::Orders {
+                        device: true,
+                        ..Default::default()
+                    },
+                )
+            }));
         }
     }
 
@@ -122,7 +130,9 @@ impl Device {
         let note = match state {
             State::Unavailable(reason) => Some(std::mem::take(reason)),
             State::Left { note } => note.take(),
-            State::Waiting | State::Starting | State::Live { .. } => return false,
+            State::Waiting | State::Starting | State::Live { .. } | State::Paused { .. } => {
+                return false;
+            }
         };
         if let Some(note) = note {
             ledger.warn(Source::Cupti, &note);

@@ -90,7 +90,16 @@ pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> 
     interrupt.spare(&mut command);
     let sidecar = options
         .inject
-        .then(|| Sidecar::for_launch(&mut command))
+        .then(|| {
+            Sidecar::for_launch(
+                &mut command,
+                crate::sidecar::Orders {
+                    device: true,
+                    ..Default::default()
+                },
+                false,
+            )
+        })
         .transpose()?;
     let child = command.spawn().map_err(|error| {
         anyhow!(

@@ -3,7 +3,7 @@
 mod frames;
 mod groups;
 mod multi;
-mod operators;
+pub(crate) mod operators;
 pub mod plan;
 mod program;
 mod ranges;

@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, ensure};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
+use tracer_common::sidecar::ops::Queue;
 use tracer_common::sidecar::ring::Corrupt;
 use tracer_common::sidecar::{COLLECTOR_LOCK, Header, MAGIC, SIDECAR_LOCK, Shared};
 
@@ -52,6 +53,10 @@ impl Channel {
 
     pub fn header(&self) -> &Header {
         &self.shared().header
+    }
+
+    pub fn ops(&self) -> &Queue {
+        &self.shared().ops
     }
 
     /// False before the sidecar takes the channel, and once it or the job is gone.

@@ -1,8 +1,9 @@
-//! Has the CUDA driver load the sidecar into a command that we start.
+//! Has the CUDA driver, NVTX or the loader load the sidecar into a command that we start.
 //!
 //! The library and the channel are inherited memfds. So they work for any user, leave no file
 //! behind, and have no path that someone else could take once we are gone.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -18,19 +19,14 @@ use super::channel::Channel;
 use crate::inject::{Library, unique_path};
 
 const INJECTION_VARIABLE: &str = "CUDA_INJECTION64_PATH";
+const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
+const PRELOAD_VARIABLE: &str = "LD_PRELOAD";
 
 /// A child that closes what it inherits keeps the variables. It is unlikely to reuse such a number.
 const HIGH_DESCRIPTORS: [i32; 2] = [1000, 100];
 
-pub fn prepare(command: &mut Command, library: &Library) -> Result<Channel> {
-    let own_setting = command
-        .get_envs()
-        .find(|(name, _)| *name == INJECTION_VARIABLE);
-    let setting = match own_setting {
-        Some((_, value)) => value.map(Into::into),
-        None => std::env::var_os(INJECTION_VARIABLE),
-    };
-    if let Some(tool) = setting.filter(|tool| !tool.is_empty()) {
+pub fn prepare(command: &mut Command, library: &Library, observe: bool) -> Result<Channel> {
+    if let Some(tool) = setting(command, INJECTION_VARIABLE) {
         bail!(
             "{INJECTION_VARIABLE} already names another tool ({tool:?}), and CUDA loads only one; \
              unset it, or pass --no-inject to trace without device activity"
@@ -52,7 +48,19 @@ pub fn prepare(command: &mut Command, library: &Library) -> Result<Channel> {
     let [image_fd, channel_fd] = inherited.each_ref().map(|fd| fd.as_raw_fd().to_string());
     let channel = Channel::create(shared)?;
 
-    command.env(INJECTION_VARIABLE, unique_path(library.soname, &image_fd));
+    let path = OsString::from(unique_path(library.soname, &image_fd));
+    command.env(INJECTION_VARIABLE, &path);
+    if setting(command, NVTX_VARIABLE).is_none() {
+        command.env(NVTX_VARIABLE, &path);
+    }
+    if observe {
+        let mut preload = setting(command, PRELOAD_VARIABLE).unwrap_or_default();
+        if !preload.is_empty() {
+            preload.push(":");
+        }
+        preload.push(&path);
+        command.env(PRELOAD_VARIABLE, preload);
+    }
     command.env(CHANNEL_VARIABLE, channel_fd);
     let inherit = move || {
         for fd in &inherited {
@@ -63,6 +71,15 @@ pub fn prepare(command: &mut Command, library: &Library) -> Result<Channel> {
     // SAFETY: `fcntl` is safe between fork and exec, and nothing is allocated.
     unsafe { command.pre_exec(inherit) };
     Ok(channel)
+}
+
+/// What the command would find in the variable, unless that is nothing.
+fn setting(command: &Command, variable: &str) -> Option<OsString> {
+    let setting = match command.get_envs().find(|(name, _)| *name == variable) {
+        Some((_, value)) => value.map(Into::into),
+        None => std::env::var_os(variable),
+    };
+    setting.filter(|value| !value.is_empty())
 }
 
 fn memfd(name: &str) -> nix::Result<File> {

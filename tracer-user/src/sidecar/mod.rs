@@ -2,7 +2,9 @@
 
 mod channel;
 mod decode;
+mod inputs;
 mod launch;
+mod observed;
 
 use std::process::Command;
 use std::sync::atomic::Ordering;
@@ -10,12 +12,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use tracer_common::sidecar::{INJECTED_ENTRY, Loss, Phase};
+use tracer_common::sidecar::{INJECTED_ENTRY, Loss, Phase, order};
 use tracer_store::event::DeviceEvent;
 use tracer_store::names::Names;
 
 use self::channel::Channel;
 use self::decode::Decoder;
+pub use self::observed::Observed;
+use self::observed::Spans;
 use crate::inject::{self, Library};
 
 const LIBRARY: Library = Library {
@@ -29,10 +33,43 @@ const LOAD_LIMIT: Duration = Duration::from_secs(15);
 /// About 50,000 events.
 const BATCH_WORDS: usize = 1 << 18;
 
+/// The one reason for a loss that concerns operators, and not device activity.
+pub const OBSERVER_LOSS: &str = "observer's ring full";
+
 const BUSY: &str =
     "another systrace capture holds this job; wait for it to end, or pass --no-inject";
 const VANISHED: &str = "the job ended or replaced itself without running its exit handlers, so \
                         its last device activity is missing";
+
+/// What the sidecar is to record.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Orders {
+    pub device: bool,
+    pub ops: bool,
+    pub detail: Detail,
+}
+
+/// What the observer delivers. Fixed for a capture.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Detail {
+    pub every_op: bool,
+    pub shapes: bool,
+    pub memory: bool,
+}
+
+/// Times are Unix time.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Observer {
+    /// `since_ns` is zero if it has never been on.
+    Off {
+        since_ns: i64,
+    },
+    On {
+        since_ns: i64,
+    },
+    /// Final.
+    Unavailable(String),
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum State {
@@ -42,34 +79,55 @@ pub enum State {
     Starting,
     /// Work launched from `since_ns`, in Unix time, is recorded.
     Live { since_ns: i64 },
-    /// There will be no records, for this reason. Final.
+    /// CUPTI is off. Work launched before `since_ns` was recorded; zero if it was never on.
+    Paused { since_ns: i64 },
+    /// There will be no more device records, for this reason. Final, but the observer goes on.
     Unavailable(String),
     /// Every record has been drained. The note says what is missing or stays behind. Final.
     Left { note: Option<String> },
 }
 
-/// One capture's source of device activity. Dropping it tells the sidecar to leave.
+/// One capture's source of device activity and observed operators. Dropping it tells the sidecar to leave.
 pub struct Sidecar {
     channel: Channel,
     decoder: Decoder,
+    spans: Spans,
+    detail: Detail,
     batch: Vec<u64>,
-    reported: [u64; Loss::ALL.len()],
+    reported: [u64; Loss::ALL.len() + 1],
 }
 
 impl Sidecar {
-    fn new(channel: Channel) -> Self {
-        Self {
+    fn new(channel: Channel, orders: Orders) -> Self {
+        let mut sidecar = Self {
+            spans: Spans::new(orders.detail.every_op),
+            detail: orders.detail,
             channel,
             decoder: Decoder::default(),
             batch: Vec::new(),
             reported: [0; _],
-        }
+        };
+        sidecar.order(orders);
+        sidecar
+    }
+
+    /// Never waits. The detail stays as it was first ordered.
+    pub fn order(&mut self, orders: Orders) {
+        let bits = [
+            (orders.device, order::DEVICE),
+            (orders.ops, order::OPS),
+            (self.detail.every_op, order::EVERY_OP),
+            (self.detail.shapes, order::SHAPES),
+            (self.detail.memory, order::MEMORY),
+        ];
+        let bits = bits.iter().filter(|bit| bit.0).map(|bit| bit.1).sum();
+        self.channel.header().orders.store(bits, Ordering::Relaxed);
     }
 
     /// Loads the sidecar into a running process. Returns without waiting for CUPTI.
-    pub fn inject(pid: u32) -> Result<Self> {
+    pub fn inject(pid: u32, orders: Orders) -> Result<Self> {
         let guest = inject::enter(pid)?;
-        let sidecar = Self::new(Channel::create(guest.shared.try_clone()?)?);
+        let sidecar = Self::new(Channel::create(guest.shared.try_clone()?)?, orders);
         guest.load(&LIBRARY)?;
         let start = Instant::now();
         loop {
@@ -87,9 +145,10 @@ impl Sidecar {
         }
     }
 
-    /// Makes `command` load the sidecar when it initialises CUDA. Call [`Self::launched`] next.
-    pub fn for_launch(command: &mut Command) -> Result<Self> {
-        launch::prepare(command, &LIBRARY).map(Self::new)
+    /// Makes `command` load the sidecar when it initialises CUDA or, with `observe`, as it starts.
+    /// Call [`Self::launched`] next.
+    pub fn for_launch(command: &mut Command, orders: Orders, observe: bool) -> Result<Self> {
+        launch::prepare(command, &LIBRARY, observe).map(|channel| Self::new(channel, orders))
     }
 
     /// Names the one process that may take the channel. Its children stay untraced.
@@ -108,9 +167,10 @@ impl Sidecar {
             // It may have said goodbye since we looked.
             phase = header.phase();
         }
-        let note = || {
-            let note = String::from_utf8_lossy(&header.note().collect::<Vec<_>>()).into_owned();
-            note.replace(char::is_control, " ")
+        let note = || printable(header.note());
+        let paused_ns = header.paused_since_ns.load(Ordering::Relaxed);
+        let paused = State::Paused {
+            since_ns: paused_ns,
         };
         let is_stopped = header.stop_ns.load(Ordering::Relaxed) != 0;
         let live = State::Live {
@@ -120,20 +180,58 @@ impl Sidecar {
             None => return State::Unavailable("the job overwrote the sidecar's memory".into()),
             Some(Phase::Busy) => return State::Unavailable(BUSY.into()),
             Some(Phase::Unavailable) => return State::Unavailable(note()),
+            Some(Phase::Paused) if !has_vanished => return paused,
+            Some(Phase::Loaded) if !has_vanished && !header.is_ordered(order::DEVICE) => {
+                return paused;
+            }
             Some(Phase::Absent | Phase::Loaded) if !is_stopped && !has_vanished => {
                 return State::Waiting;
             }
             Some(Phase::Starting) if !has_vanished => return State::Starting,
             Some(Phase::Live) if !has_vanished => return live,
-            Some(Phase::Absent | Phase::Loaded | Phase::Starting) => None,
+            Some(Phase::Absent | Phase::Loaded | Phase::Starting | Phase::Paused) => None,
             Some(Phase::Live) => Some(VANISHED.into()),
             Some(Phase::Left) => Some(note()).filter(|note| !note.is_empty()),
         };
         if self.channel.is_drained() {
             State::Left { note }
+        } else if paused_ns > header.live_since_ns.load(Ordering::Relaxed) {
+            paused
         } else {
             live
         }
+    }
+
+    /// Whether the sidecar is gone, or will not come, and everything has been drained.
+    pub fn has_left(&mut self) -> bool {
+        let header = self.channel.header();
+        let is_expected =
+            header.phase() == Some(Phase::Absent) && header.stop_ns.load(Ordering::Relaxed) == 0;
+        !is_expected
+            && !self.channel.has_sidecar()
+            && self.channel.is_drained()
+            && !self.spans.is_waiting(self.channel.ops())
+    }
+
+    pub fn observer(&mut self) -> Observer {
+        let header = self.channel.header();
+        if header.phase() == Some(Phase::Busy) {
+            return Observer::Unavailable(BUSY.into());
+        }
+        if let Some(reason) = header.observer_refusal() {
+            return Observer::Unavailable(printable(reason));
+        }
+        match header.observer_ns.load(Ordering::Acquire) {
+            since_ns @ 1.. => Observer::On { since_ns },
+            negated => Observer::Off {
+                since_ns: negated.saturating_neg(),
+            },
+        }
+    }
+
+    /// Appends what the observer has seen, timed by `CLOCK_MONOTONIC`. True if more is waiting.
+    pub fn drain_ops(&mut self, recorder_names: &mut Names, out: &mut Vec<Observed>) -> bool {
+        self.spans.drain(self.channel.ops(), recorder_names, out)
     }
 
     /// Appends the events that have arrived, or a large batch of them. Never waits.
@@ -157,17 +255,23 @@ impl Sidecar {
         let totals = &self.channel.header().losses;
         let counts = totals
             .iter()
+            .chain([&self.channel.ops().dropped])
             .zip(&mut self.reported)
             .map(|(total, reported)| {
                 let count = total.load(Ordering::Relaxed).saturating_sub(*reported);
                 *reported += count;
                 count
             });
-        let malformed = std::mem::take(&mut self.decoder.malformed);
-        (Loss::ALL.map(Loss::reason).into_iter().zip(counts))
-            .chain([("malformed data from the job", malformed)])
-            .filter(|&(_, count)| count != 0)
-            .collect()
+        let malformed =
+            std::mem::take(&mut self.decoder.malformed) + std::mem::take(&mut self.spans.malformed);
+        (Loss::ALL
+            .map(Loss::reason)
+            .into_iter()
+            .chain([OBSERVER_LOSS])
+            .zip(counts))
+        .chain([("malformed data from the job", malformed)])
+        .filter(|&(_, count)| count != 0)
+        .collect()
     }
 
     /// Asks the sidecar to let launched work finish, send the rest, and leave. Never waits: drain
@@ -175,4 +279,8 @@ impl Sidecar {
     pub fn stop(&mut self) {
         self.channel.ask_to_leave();
     }
+}
+
+fn printable(note: impl Iterator<Item = u8>) -> String {
+    String::from_utf8_lossy(&note.collect::<Vec<_>>()).replace(char::is_control, " ")
 }

@@ -7,6 +7,18 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use tracer_user::sidecar::{Detail, Orders};
+
+pub const DEVICE: Orders = Orders {
+    device: true,
+    ops: false,
+    detail: Detail {
+        every_op: false,
+        shapes: false,
+        memory: false,
+    },
+};
+
 /// Compiles `tests/jobs/SOURCE` to a program called `name`.
 pub fn compile(source: &str, name: &str, flags: &[impl AsRef<OsStr>]) -> PathBuf {
     assert!(

@@ -1,0 +1,186 @@
+//! Turns the observer's records into events. They come from the job, so they can be anything.
+
+use rustc_hash::FxHashMap;
+use tracer_common::sidecar::ops::{Queue, Tag, kind};
+use tracer_store::event::{Allocation, Ending, HostEvent, Input, NameId, SpanKind, SpanToken, Tid};
+use tracer_store::names::Names;
+
+use super::inputs;
+use crate::probes::operators::is_working;
+
+const BATCH_RECORDS: usize = 1 << 15;
+const MAX_OPEN_SPANS: usize = 1 << 20;
+/// What the job's names may cost the collector, each counted with its table entries.
+const MAX_NAME_BYTES: usize = 64 << 20;
+const NAME_OVERHEAD: usize = 128;
+const OVERFLOW_NAME: &str = "(too many names)";
+const EVALUATION: &str = "autograd::engine::evaluate_function: ";
+/// It does no work of its own, but it is where `item()` waits for the device.
+const SCALAR_READ: &str = "aten::_local_scalar_dense";
+/// Keeps our tokens apart from the addresses that the probes use.
+const FIRST_TOKEN: u64 = 1 << 62;
+
+/// Times are by `CLOCK_MONOTONIC`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Observed {
+    Event(HostEvent),
+    /// Comes right after its span's `Open`, if the span has inputs.
+    Inputs {
+        tid: Tid,
+        token: SpanToken,
+        inputs: Vec<Input>,
+    },
+    Allocation(Allocation),
+    /// A backward pass began, other than within another.
+    Pass {
+        tid: Tid,
+        time_ns: i64,
+    },
+}
+
+#[derive(Clone, Copy)]
+struct Name {
+    id: NameId,
+    is_working: bool,
+    is_evaluation: bool,
+}
+
+#[derive(Default)]
+pub struct Spans {
+    /// Records that made no sense.
+    pub malformed: u64,
+    every_op: bool,
+    position: u64,
+    opened: u64,
+    /// By the sidecar's key, which is unique among the spans that are under way.
+    open: FxHashMap<u64, (Tid, SpanToken)>,
+    names: FxHashMap<Box<[u64]>, Name>,
+    name_bytes: usize,
+}
+
+impl Spans {
+    pub fn new(every_op: bool) -> Self {
+        Self {
+            every_op,
+            ..Self::default()
+        }
+    }
+
+    pub fn is_waiting(&self, queue: &Queue) -> bool {
+        queue.has_record(self.position)
+    }
+
+    pub fn drain(&mut self, queue: &Queue, names: &mut Names, out: &mut Vec<Observed>) -> bool {
+        let (start, mut body) = (self.position, Vec::new());
+        for _ in 0..BATCH_RECORDS {
+            body.clear();
+            let Some(tag) = queue.take(&mut self.position, &mut body) else {
+                break;
+            };
+            if self.record(tag, &body, names, out).is_none() {
+                self.malformed += 1;
+            }
+        }
+        if self.position != start {
+            queue.release(self.position);
+        }
+        self.is_waiting(queue)
+    }
+
+    fn record(
+        &mut self,
+        tag: Tag,
+        body: &[u64],
+        names: &mut Names,
+        out: &mut Vec<Observed>,
+    ) -> Option<()> {
+        let (&time, body) = body.split_first()?;
+        // Far beyond any uptime, and still safe to shift.
+        let (tid, time_ns) = (Tid(tag.tid), (time < 1 << 61).then_some(time as i64)?);
+        match (tag.kind, body) {
+            (kind::OP | kind::NODE | kind::ANNOTATION, &[key, ref rest @ ..]) => {
+                self.close(key, time_ns, Ending::Lost, out);
+                let (name, inputs) = rest.split_at_checked(tag.name_words.into())?;
+                let name = self.name(name, names);
+                let kind = match tag.kind {
+                    kind::ANNOTATION => SpanKind::Annotation,
+                    kind::OP if !name.is_evaluation => SpanKind::Op,
+                    _ => SpanKind::Autograd,
+                };
+                let is_wanted = match kind {
+                    SpanKind::Annotation => true,
+                    SpanKind::Op => self.every_op || name.is_working,
+                    SpanKind::Autograd => self.every_op,
+                };
+                if !is_wanted {
+                    return Some(());
+                }
+                if self.open.len() == MAX_OPEN_SPANS {
+                    return None;
+                }
+                self.opened += 1;
+                let (token, name) = (SpanToken(FIRST_TOKEN + self.opened), name.id);
+                self.open.insert(key, (tid, token));
+                out.push(Observed::Event(HostEvent::Open {
+                    tid,
+                    time_ns,
+                    token,
+                    kind,
+                    name,
+                }));
+                if !inputs.is_empty() {
+                    let inputs = inputs::decode(inputs)?;
+                    out.push(Observed::Inputs { tid, token, inputs });
+                }
+            }
+            (kind::CLOSE, &[key]) => self.close(key, time_ns, Ending::Returned, out),
+            (kind::PASS, []) => out.push(Observed::Pass { tid, time_ns }),
+            (kind::ALLOCATION, &[address, bytes, allocated, reserved, device]) => {
+                let device = u32::try_from(device).ok();
+                out.push(Observed::Allocation(Allocation {
+                    tid,
+                    time_ns,
+                    device,
+                    address,
+                    bytes: bytes as i64,
+                    allocated_bytes: Some(allocated),
+                    // The host's allocator keeps no reserve.
+                    reserved_bytes: device.map(|_| reserved),
+                }));
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    /// An unknown key is that of a span which was left out, or began before the capture.
+    fn close(&mut self, key: u64, time_ns: i64, ending: Ending, out: &mut Vec<Observed>) {
+        if let Some((tid, token)) = self.open.remove(&key) {
+            out.push(Observed::Event(HostEvent::Close {
+                tid,
+                time_ns,
+                token,
+                ending,
+            }));
+        }
+    }
+
+    fn name(&mut self, words: &[u64], names: &mut Names) -> Name {
+        if let Some(&name) = self.names.get(words) {
+            return name;
+        }
+        let text = String::from_utf8_lossy(bytemuck::cast_slice(words));
+        let text = text.trim_end_matches('\0');
+        let fits = self.name_bytes < MAX_NAME_BYTES;
+        let name = Name {
+            id: names.intern(if fits { text } else { OVERFLOW_NAME }),
+            is_working: is_working(text) || text == SCALAR_READ,
+            is_evaluation: text.starts_with(EVALUATION),
+        };
+        if fits {
+            self.name_bytes += 2 * text.len() + NAME_OVERHEAD;
+            self.names.insert(words.into(), name);
+        }
+        name
+    }
+}
