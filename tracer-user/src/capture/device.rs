@@ -8,7 +8,7 @@ use tracer_store::event::{ApiCall, CallClass, DeviceEvent};
 
 use super::host::{Host, Recording};
 use super::ledger::Ledger;
-use crate::sidecar::{Observed, Observer, Orders, Sidecar, State};
+use crate::sidecar::{OBSERVER_LOSS, Observed, Observer, Orders, Sidecar, State};
 
 const LOSS_SOURCE: &str = "cupti";
 const CLOCK_STEP_NS: u64 = 100_000;
@@ -131,7 +131,12 @@ impl Device {
         let more = sidecar.drain_ops(ledger.recorder.names(), &mut self.observed);
         sidecar.drain(ledger.recorder.names(), &mut self.events);
         for (reason, count) in sidecar.take_losses() {
-            ledger.recorder.lost(LOSS_SOURCE, reason, count);
+            let source = if reason == OBSERVER_LOSS {
+                "observer"
+            } else {
+                LOSS_SOURCE
+            };
+            ledger.recorder.lost(source, reason, count);
         }
 
         self.is_observer_off = matches!(observer, Observer::Off { .. });
