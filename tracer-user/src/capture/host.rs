@@ -75,6 +75,8 @@ pub struct Host {
     planned: Vec<Source>,
     /// Since when operators have been recorded.
     pub ops_since_ns: Option<i64>,
+    /// The same, but it outlasts the switch back off.
+    pub last_switched_on_ns: i64,
     watermark_ns: i64,
     pub observed: u64,
 }
@@ -114,6 +116,7 @@ impl Host {
             step_on: options.step_on.clone(),
             planned: Vec::new(),
             ops_since_ns: None,
+            last_switched_on_ns: i64::MAX,
             watermark_ns: 0,
             observed: 0,
         };
@@ -250,7 +253,7 @@ impl Host {
             let now_ns = ledger.clock.now();
             for &source in &self.planned {
                 ledger.live(source, now_ns);
-                self.ops_since_ns.get_or_insert(now_ns);
+                self.last_switched_on_ns = *self.ops_since_ns.get_or_insert(now_ns);
             }
         }
     }
@@ -261,7 +264,7 @@ impl Host {
             _ if self.recording != Recording::Observer => {}
             Observer::On { since_ns } => {
                 ledger.live(Source::Ops, since_ns);
-                self.ops_since_ns.get_or_insert(since_ns);
+                self.last_switched_on_ns = *self.ops_since_ns.get_or_insert(since_ns);
             }
             Observer::Off { since_ns } => {
                 if self.ops_since_ns.take().is_some() {
@@ -376,6 +379,13 @@ impl Host {
                 .is_some_and(|it| it.latest_ns() < time_ns)
         {}
         Ok(())
+    }
+
+    /// No more events will come, so a step that waits for the next one to begin has ended.
+    pub fn settle_steps(&mut self) {
+        self.router
+            .watch
+            .advance(self.watermark_ns + 60_000_000_000);
     }
 
     pub fn take_steps(&mut self) -> Vec<StepRow> {

@@ -43,6 +43,7 @@ pub struct Session<'a> {
     cupti_share: Option<Share>,
     last_step: Option<u32>,
     workers: Workers,
+    end_ns: i64,
     is_nvtx_injected: bool,
     job_exited: bool,
 }
@@ -82,6 +83,7 @@ impl<'a> Session<'a> {
             cupti_share: None,
             last_step: None,
             workers: Workers::default(),
+            end_ns: i64::MAX,
             is_nvtx_injected: false,
             job_exited: false,
         }
@@ -171,14 +173,10 @@ impl<'a> Session<'a> {
     /// Leaves the job, one source at a time to tell their costs apart, and completes the trace.
     pub fn finish(mut self) -> Result<()> {
         let end_ns = self.ledger.clock.now();
+        self.end_ns = end_ns;
         self.ledger.recorder.end(end_ns);
         self.host.end(end_ns);
         self.stopwatch.end(end_ns);
-        if let Pace::Windows(timetable) = std::mem::replace(&mut self.pace, Pace::Steady) {
-            for complaint in timetable.complaints(end_ns) {
-                self.ledger.warn(Source::Ops, &complaint);
-            }
-        }
         if self.device.is_starting() && self.device.first_live_ns.is_none() {
             let note = "the capture ended while CUPTI was starting: capture for longer";
             self.ledger.warn(Source::Cupti, note);
@@ -205,6 +203,8 @@ impl<'a> Session<'a> {
         }
         self.host.stop()?;
 
+        self.host.settle_steps();
+        self.count_steps();
         self.explain();
         let [had_ops, had_device] =
             [Source::Ops, Source::Cupti].map(|it| self.ledger.has_started(it));
@@ -356,6 +356,11 @@ impl<'a> Session<'a> {
     }
 
     fn explain(&mut self) {
+        if let Pace::Windows(timetable) = &self.pace {
+            for complaint in timetable.complaints(self.end_ns) {
+                self.ledger.warn(Source::Ops, &complaint);
+            }
+        }
         let no_ops = match self.options.level {
             Level::Minimal => "--level minimal records no operators",
             _ => "the job has not loaded libtorch",
@@ -409,12 +414,10 @@ impl<'a> Session<'a> {
             let mode = self.stopwatch.saw_step(&step);
             match &mut self.pace {
                 Pace::Steady => {}
+                _ if step.start_ns + step.dur_ns > self.end_ns => {}
                 Pace::Windows(timetable) => {
                     let is_covered = self.host.recording == Recording::Nothing
-                        || self
-                            .host
-                            .ops_since_ns
-                            .is_some_and(|since_ns| since_ns <= step.start_ns);
+                        || self.host.last_switched_on_ns <= step.start_ns;
                     timetable.saw_step(&step, is_covered);
                 }
                 Pace::Budget(budget) => budget.saw_step(step.dur_ns, mode.is_none()),

@@ -223,10 +223,8 @@ impl Stopwatch {
         let longest = all.into_iter().max_by_key(|it| it.kept.len())?;
         let value = (series.mean() - less.mean()) / baseline.mean();
         // An error in the baseline also scales the result.
-        let margin = series
-            .margin(longest)
-            .hypot(less.margin(longest) * series.mean() / less.mean())
-            / baseline.mean();
+        let scale = (series.mean() / less.mean()).max(1.0);
+        let margin = series.margin(longest).hypot(less.margin(longest) * scale) / baseline.mean();
         Some(Share {
             value,
             low: value - margin,
