@@ -4,6 +4,8 @@
 --   self_ns   Host time less that of the spans directly inside. CUDA calls stay in, so an op that
 --             waits for the device shows the wait.
 --   gpu_ns    Time of the kernels and copies that the op itself launched; NULL if there are none.
+--   inferred_gpu_ns
+--             The part of `gpu_ns` that comes from steps without ops, which the other columns lack.
 --
 -- A call whose end was not seen counts in `calls` and `gpu_ns`, and adds no host time.
 CREATE VIEW op_totals AS
@@ -20,12 +22,14 @@ inside AS (
     GROUP BY 1, 2
 ),
 launched AS (
-    SELECT rank, op_name(op_id) AS name, sum(dur_ns) AS gpu_ns
+    SELECT rank, CASE WHEN op_inferred THEN op_name ELSE op_name(op_id) END AS name,
+           sum(dur_ns) AS gpu_ns, sum(CASE WHEN op_inferred THEN dur_ns END) AS inferred_gpu_ns
     FROM gpu_work
-    WHERE op_kind(op_id) = 'op'
+    WHERE op_inferred IS TRUE OR op_kind(op_id) = 'op'
     GROUP BY 1, 2
 )
-SELECT own.rank, own.name, calls, total_ns, total_ns - coalesce(inside_ns, 0) AS self_ns, gpu_ns
+SELECT own.rank, own.name, calls, total_ns, total_ns - coalesce(inside_ns, 0) AS self_ns, gpu_ns,
+       inferred_gpu_ns
 FROM own
 LEFT JOIN inside ON inside.rank = own.rank AND inside.name = own.name
 LEFT JOIN launched ON launched.rank = own.rank AND launched.name = own.name

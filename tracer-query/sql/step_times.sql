@@ -1,8 +1,9 @@
 -- The distribution of step time on each rank. Quantiles are exact, interpolated between steps.
--- `sources` lists what marked the ends of the steps.
+-- `sources` lists what marked the ends of the steps. `probed` counts those whose ops were recorded.
 CREATE VIEW step_times AS
 WITH spread AS (
     SELECT rank, count(*) AS steps, min(dur_ns) AS min_ns, max(dur_ns) AS max_ns,
+           count(CASE WHEN probed THEN 1 END) AS probed,
            percentile_cont(CAST(dur_ns AS DOUBLE), 0.25) AS p25_ns,
            percentile_cont(CAST(dur_ns AS DOUBLE), 0.5) AS median_ns,
            percentile_cont(CAST(dur_ns AS DOUBLE), 0.75) AS p75_ns
@@ -14,5 +15,5 @@ marks AS (
     FROM (SELECT DISTINCT rank, source FROM steps)
     GROUP BY rank
 )
-SELECT spread.rank, steps, sources, min_ns, p25_ns, median_ns, p75_ns, max_ns
+SELECT spread.rank, steps, sources, min_ns, p25_ns, median_ns, p75_ns, max_ns, probed
 FROM spread JOIN marks ON marks.rank = spread.rank

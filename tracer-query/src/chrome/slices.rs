@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::io::{self, Write};
 
 use datafusion::arrow::array::{Array, Int64Array};
+use serde::de::IgnoredAny;
 use tracer_store::Table;
 
 use super::events::json;
@@ -44,7 +45,7 @@ pub(super) enum Link {
 }
 
 /// Arguments that are simply a column, by column. Each table has some of them.
-const INTEGER_ARGS: [(&str, &str); 9] = [
+const INTEGER_ARGS: [(&str, &str); 10] = [
     ("op_id", "External id"),
     ("correlation_id", "correlation"),
     ("device", "device"),
@@ -54,6 +55,7 @@ const INTEGER_ARGS: [(&str, &str); 9] = [
     ("shared_memory", "shared memory"),
     ("bytes", "bytes"),
     ("step", "step"),
+    ("flops", "flops"),
 ];
 const SHAPE_ARGS: [([&str; 3], &str); 2] = [
     (["grid_x", "grid_y", "grid_z"], "grid"),
@@ -78,6 +80,10 @@ pub(super) struct Slices {
     classes: Text,
     statuses: Text,
     origins: Text,
+    input_shapes: Text,
+    input_dtypes: Text,
+    op_names: Text,
+    op_inferred: Int64Array,
     names: Text,
     /// For each of `names.distinct`: demangled, as JSON.
     shown_names: Vec<String>,
@@ -91,7 +97,7 @@ impl Decode for Slices {
         "id", "op_id", "call_id", "correlation_id", "graph_id", "pid", "tid", "device", "stream",
         "step", "start_ns", "dur_ns", "name", "kind", "class", "status", "origin", "bytes",
         "pageable", "registers", "shared_memory", "grid_x", "grid_y", "grid_z", "block_x",
-        "block_y", "block_z",
+        "block_y", "block_z", "input_shapes", "input_dtypes", "flops", "op_name", "op_inferred",
     ];
 
     fn decode(columns: &Columns) -> Self {
@@ -121,6 +127,10 @@ impl Decode for Slices {
             classes: columns.text("class"),
             statuses: columns.text("status"),
             origins: columns.text("origin"),
+            input_shapes: columns.text("input_shapes"),
+            input_dtypes: columns.text("input_dtypes"),
+            op_names: columns.text("op_name"),
+            op_inferred: columns.integers("op_inferred"),
             shown_names: names.distinct.iter().map(shown).collect(),
             names,
             integer_args: INTEGER_ARGS.map(|(column, key)| (columns.integers(column), key)),
@@ -236,6 +246,22 @@ impl Slices {
             if !matches!(column.get(row), "" | "ok") {
                 write!(out, r#""{key}":{},"#, json(column.get(row)))?;
             }
+        }
+        for (column, key) in [
+            (&self.input_shapes, "Input Dims"),
+            (&self.input_dtypes, "Input type"),
+        ] {
+            // The text comes from a file, and goes in as it is only if it is JSON.
+            match column.get(row) {
+                "" => {}
+                text if serde_json::from_str::<IgnoredAny>(text).is_ok() => {
+                    write!(out, r#""{key}":{text},"#)?
+                }
+                text => write!(out, r#""{key}":{},"#, json(text))?,
+            }
+        }
+        if optional(&self.op_inferred, row) == Some(1) {
+            write!(out, r#""inferred op":{},"#, json(self.op_names.get(row)))?;
         }
         if self.durations.is_null(row) {
             out.extend(br#""duration":"unknown","#);

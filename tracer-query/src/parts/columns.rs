@@ -93,7 +93,7 @@ impl Columns {
     }
 }
 
-/// A text column that holds no NULL, with each distinct string stored once.
+/// A text column, with each distinct string stored once. NULL reads as the empty string.
 pub(crate) struct Text {
     keys: Int32Array,
     pub(crate) distinct: StringArray,
@@ -110,6 +110,9 @@ impl Text {
     }
 
     pub(crate) fn get(&self, row: usize) -> &str {
+        if self.keys.is_null(row) {
+            return "";
+        }
         self.distinct.value(self.key(row))
     }
 }

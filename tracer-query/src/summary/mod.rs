@@ -1,6 +1,7 @@
 //! What a capture prints when it ends. This file gathers the facts from the views, and `page` lays
 //! them out.
 
+mod inflation;
 mod kernel_names;
 mod page;
 mod units;
@@ -12,6 +13,7 @@ use anyhow::Result;
 use serde::Deserialize;
 use tracer_store::losses::{COPY_WITHOUT_CALL, KERNEL_WITHOUT_CALL, QUEUE_FULL, RECORD_LATE};
 
+use self::inflation::Inflation;
 use crate::engine::{Budget, Engine};
 
 /// How many ops, and how many kernels, are listed.
@@ -30,6 +32,8 @@ pub struct Summary {
     ops: Vec<Op>,
     kernels: Vec<Kernel>,
     losses: Vec<Loss>,
+    inflation: Vec<Inflation>,
+    unprobed: Unprobed,
 }
 
 #[derive(Debug, Deserialize)]
@@ -51,6 +55,7 @@ struct Source {
 struct Steps {
     rank: i32,
     steps: i64,
+    probed: i64,
     sources: String,
     min_ns: f64,
     p25_ns: f64,
@@ -72,6 +77,32 @@ struct Device {
 struct Origin {
     origin: String,
     total_ns: i64,
+}
+
+/// GPU time outside the probed steps.
+#[derive(Debug, Default, Deserialize)]
+struct Unprobed {
+    inferred_ns: Option<i64>,
+    unexplained_ns: Option<i64>,
+}
+
+impl Unprobed {
+    fn of(engine: &Engine, steps: &[Steps]) -> Result<Self> {
+        if steps.iter().all(|steps| steps.probed == steps.steps) {
+            return Ok(Self::default());
+        }
+        let mut rows = engine.fetch(
+            "SELECT sum(inferred_ns) AS inferred_ns, sum(unexplained_ns) AS unexplained_ns
+             FROM steps s RIGHT JOIN (
+                 SELECT rank, step, sum(CASE WHEN op_inferred THEN dur_ns END) AS inferred_ns,
+                        sum(CASE WHEN origin = 'none' AND op_id IS NULL AND op_inferred IS NULL
+                                 THEN dur_ns END) AS unexplained_ns
+                 FROM gpu_work GROUP BY rank, step
+             ) w ON s.rank = w.rank AND s.step = w.step
+             WHERE s.probed IS NOT TRUE",
+        )?;
+        Ok(rows.pop().unwrap_or_default())
+    }
 }
 
 #[derive(Debug, Deserialize)]
@@ -108,6 +139,7 @@ impl Loss {
 impl Summary {
     pub(crate) fn of(path: &Path, complete: bool) -> Result<Self> {
         let engine = Engine::new(path, Budget::FRUGAL)?;
+        let steps = engine.fetch("SELECT * FROM step_times ORDER BY rank")?;
         Ok(Self {
             path: path.to_owned(),
             complete,
@@ -119,7 +151,9 @@ impl Summary {
                 "SELECT DISTINCT source, start_ns IS NULL AS missing, note FROM sources
                  ORDER BY missing DESC, source, note",
             )?,
-            steps: engine.fetch("SELECT * FROM step_times ORDER BY rank")?,
+            unprobed: Unprobed::of(&engine, &steps)?,
+            steps,
+            inflation: engine.fetch("SELECT * FROM inflation ORDER BY rank")?,
             devices: engine.fetch("SELECT * FROM gpu_busy ORDER BY rank, device")?,
             origins: engine.fetch(
                 "SELECT origin, sum(total_ns) AS total_ns FROM origin_totals GROUP BY origin",

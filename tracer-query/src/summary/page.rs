@@ -5,6 +5,7 @@ use std::path::Path;
 
 use unicode_width::UnicodeWidthStr;
 
+use super::inflation;
 use super::kernel_names::shorten;
 use super::units::{count, duration, share};
 use super::width::{elide, pad, wrap};
@@ -29,6 +30,8 @@ impl Display for Summary {
             heading(f, "Incomplete", vec![text.to_owned()], "")?;
         }
         heading(f, "Steps", self.step_times(), "step_times")?;
+        heading(f, "Probed", self.probed(), "")?;
+        heading(f, "Inflation", self.inflation(), "inflation")?;
         heading(f, "GPU busy", self.gpu_busy(), "gpu_busy")?;
         heading(f, "Unexplained", self.unexplained(), "")?;
         heading(f, "Losses", self.losses(), "losses")?;
@@ -58,7 +61,7 @@ impl Summary {
 
     fn step_times(&self) -> Vec<String> {
         if self.steps.is_empty() {
-            let why = if self.is_missing("ops") {
+            let why = if self.is_missing("ops") && self.inflation.is_empty() {
                 "none: they are inferred from ops, which were not traced"
             } else if !self.complete {
                 "none so far"
@@ -86,6 +89,37 @@ impl Summary {
             format!("{rank}{number} by {}: {times}", steps.sources)
         };
         self.steps.iter().map(describe).collect()
+    }
+
+    /// Nothing if all steps were probed, or if no ops were asked for.
+    fn probed(&self) -> Vec<String> {
+        let all: i64 = self.steps.iter().map(|steps| steps.steps).sum();
+        let probed: i64 = self.steps.iter().map(|steps| steps.probed).sum();
+        if probed == all || (probed == 0 && self.ops.is_empty()) {
+            return Vec::new();
+        }
+        let mut items = vec![format!(
+            "{} of {} steps; ops' calls and host times cover only the time that was probed",
+            count(probed),
+            count(all)
+        )];
+        items.extend(self.unprobed.inferred_ns.map(|inferred_ns| {
+            format!(
+                "ops' GPU times cover the other steps too: {} of GPU time has an inferred op",
+                share(inferred_ns, self.gpu_ns())
+            )
+        }));
+        items
+    }
+
+    fn inflation(&self) -> Vec<String> {
+        let ranks = self.inflation.chunk_by(|a, b| a.rank == b.rank);
+        let lines = ranks.flat_map(|parts| {
+            let prefix = self.rank_prefix(parts[0].rank);
+            let lines = inflation::describe(parts).into_iter();
+            lines.map(move |line| format!("{prefix}{line}"))
+        });
+        lines.collect()
     }
 
     fn gpu_busy(&self) -> Vec<String> {
@@ -126,11 +160,19 @@ impl Summary {
         if self.origins.is_empty() {
             return Vec::new();
         }
+        if self.is_missing("ops") && self.ops.is_empty() {
+            return vec![
+                "unknown: ops were not recorded, so GPU time is by kernel only".to_owned(),
+            ];
+        }
+        let unprobed = self.unprobed.unexplained_ns.map_or(String::new(), |ns| {
+            format!("; {} is outside the probed steps", duration(ns as f64))
+        });
         let none = self.origins.iter().find(|origin| origin.origin == "none");
         vec![match none {
             None => "none: all GPU time has an op or another origin".to_owned(),
             Some(none) => format!(
-                "{} of GPU time ({}) has no op or other origin",
+                "{} of GPU time ({}) has no op or other origin{unprobed}",
                 share(none.total_ns, self.gpu_ns()),
                 duration(none.total_ns as f64)
             ),

@@ -108,3 +108,28 @@ fn a_damaged_part_is_named() {
         "{error}"
     );
 }
+
+#[test]
+fn shapes_are_arguments_as_kineto_writes_them() {
+    let trace = Fixture::new();
+    let inputs = [
+        json!({"input_shapes": "[[2, 3], []]", "input_dtypes": r#"["float", "Scalar"]"#, "flops": 12}),
+        json!({}),
+        json!({"input_shapes": "]},{"}),
+    ];
+    let ops = (1..)
+        .zip(inputs)
+        .map(|(id, inputs)| op(id, "aten::mm", id * 10, 5).with(inputs));
+    trace.add(Table::Ops, ops);
+    let (file, _) = export(&trace);
+    let events = events(&file, "X").into_iter();
+    let args: Vec<_> = events
+        .filter(|event| event["cat"] == "cpu_op")
+        .map(|event| &event["args"])
+        .collect();
+    assert_eq!(args[0]["Input Dims"], json!([[2, 3], []]));
+    assert_eq!(args[0]["Input type"], json!(["float", "Scalar"]));
+    assert_eq!(args[0]["flops"], 12);
+    assert_eq!(args[1].get("Input Dims"), None);
+    assert_eq!(args[2]["Input Dims"], "]},{");
+}

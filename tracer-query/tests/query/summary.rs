@@ -146,3 +146,76 @@ fn the_next_commands_work_as_typed() {
         assert_eq!(trace.lines(str::from_utf8(words[2]).unwrap()).len(), 1);
     }
 }
+
+#[test]
+fn a_budget_says_what_was_probed_and_what_was_inferred() {
+    let trace = Fixture::new();
+    trace.add(
+        Table::Sources,
+        [source("ops", 0, MS), source("cupti", 0, 30 * MS)],
+    );
+    trace.add(
+        Table::Steps,
+        (0..3).map(|n| step(n, n * MS, MS).with(json!({"probed": n == 0}))),
+    );
+    trace.add(Table::Ops, [op(1, "aten::mm", 0, 1500)]);
+    let links = [
+        json!({"step": 0, "op_id": 1, "op_name": "aten::mm", "op_inferred": false}),
+        json!({"step": 1, "op_name": "aten::mm", "op_inferred": true}),
+        json!({"step": 2, "origin": "none"}),
+    ];
+    trace.add(
+        Table::Kernels,
+        (2..)
+            .zip(links)
+            .map(|(id, link)| kernel(id, "k", id * MS, MS).with(link)),
+    );
+    let rows = [
+        json!({"part": "baseline", "steps": 40, "step_ns": MS}),
+        json!({"part": "total", "steps": 3, "share": 0.009, "low": -0.002, "high": 0.02}),
+        json!({"part": "cupti", "steps": 2, "share": 0.004}),
+        json!({"part": "after_detach", "steps": 0, "note": "the job ended"}),
+    ];
+    trace.add(Table::Inflation, rows);
+    let page = page(&trace);
+    for words in [
+        "Probed      1 of 3 steps",
+        "33.3% of GPU time has an inferred op",
+        "Inflation   +0.9% (95% interval -0.2% to +2.0%) on an untraced step of 1.00 ms\n",
+        " CUPTI +0.4%, after detach: the job ended\n",
+        "; 1.00 ms is outside the probed",
+    ] {
+        assert!(page.contains(words), "{words}\n{page}");
+    }
+    let totals = trace.lines("SELECT name, calls, gpu_ns, inferred_gpu_ns FROM op_totals");
+    assert_eq!(totals, ["aten::mm,1,2000000,1000000"]);
+}
+
+#[test]
+fn without_ops_gpu_time_is_not_called_unexplained() {
+    let trace = Fixture::new();
+    trace.add(
+        Table::Sources,
+        [json!({"source": "ops"}), source("cupti", 0, MS)],
+    );
+    trace.add(
+        Table::Steps,
+        [step(0, 0, MS).with(json!({"probed": false}))],
+    );
+    trace.add(
+        Table::Kernels,
+        [kernel(1, "k", 0, MS).with(json!({"origin": "none"}))],
+    );
+    let unknown = |part| json!({"part": part, "steps": 1, "note": "too few steps"});
+    trace.add(Table::Inflation, ["total", "cupti"].map(unknown));
+    let page = page(&trace);
+    assert!(
+        page.contains("Unexplained unknown: ops were not recorded"),
+        "{page}"
+    );
+    assert!(
+        page.contains("Inflation   unknown: too few steps\nGPU busy"),
+        "{page}"
+    );
+    assert!(!page.contains("Probed"), "{page}");
+}

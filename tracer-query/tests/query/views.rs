@@ -84,7 +84,7 @@ fn self_time_leaves_out_children_and_unknown_ends() {
     trace.add(Table::Copies, [copy(9, "HtoD", 0, 50).with(by(5))]);
     assert_eq!(
         trace.lines("SELECT * FROM op_totals ORDER BY name"),
-        ["0,linear,2,100,40,", "0,mm,3,95,95,450"]
+        ["0,linear,2,100,40,,", "0,mm,3,95,95,450,"]
     );
 }
 
@@ -137,8 +137,8 @@ fn step_times_are_exact_for_each_rank() {
     assert_eq!(
         trace.lines("SELECT * FROM step_times ORDER BY rank"),
         [
-            "0,5,\"optimizer, scaler\",10,20.0,40.0,50.0,900",
-            "1,1,optimizer,7,7.0,7.0,7.0,7"
+            "0,5,\"optimizer, scaler\",10,20.0,40.0,50.0,900,5",
+            "1,1,optimizer,7,7.0,7.0,7.0,7,1"
         ]
     );
 }

@@ -81,13 +81,16 @@ fn convolution(args: Args) -> Option<i64> {
     Some(total)
 }
 
-/// Each of the two gradients costs as much as the convolution.
+/// Each of the two gradients costs as much as the convolution. For the weight's, PyTorch's counter
+/// takes no account of groups.
 fn convolution_backward(args: Args) -> Option<i64> {
     let walked = args.sizes(if args.int(7)? != 0 { 1 } else { 0 })?;
-    let wanted = args.ints(10)?.get(..2)?;
-    let gradients = wanted.iter().filter(|&&wanted| wanted != 0).count() as i64;
+    let &[of_input, of_weight, ..] = args.ints(10)? else {
+        return None;
+    };
+    let times = product(&[of_weight, args.int(9)?])?.checked_add(of_input)?;
     let positions = product(walked.get(2..)?)?;
-    product(&[gradients, walked[0], positions, product(args.sizes(2)?)?])
+    product(&[times, walked[0], positions, product(args.sizes(2)?)?])
 }
 
 fn attention(variant: &str, args: Args) -> Option<i64> {

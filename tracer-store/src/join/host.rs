@@ -5,11 +5,12 @@ use std::collections::hash_map::Entry;
 use rustc_hash::FxHashMap;
 
 use super::calls::Calls;
+use super::clues::Mark;
 use super::meaning::Role;
 use super::ops::{Fate, Ops};
 use super::pairing::{Hit, Pairing};
 use super::spans::{Span, Spans};
-use super::steps::{Mark, Steps};
+use super::steps::Steps;
 use crate::coverage::NEVER;
 use crate::event::{CallClass, NameId, SpanKind, SpanToken, Tid};
 

@@ -6,6 +6,7 @@
 
 mod backlog;
 mod calls;
+mod clues;
 mod device;
 mod host;
 mod meaning;

@@ -2,9 +2,10 @@
 
 use rustc_hash::FxHashMap;
 
+use super::clues::Mark;
 use super::is_interval;
 use super::meaning::{Meanings, Phase, Role};
-use super::steps::{Mark, Steps};
+use super::steps::Steps;
 use crate::coverage::NEVER;
 use crate::event::{HostEvent, SpanToken, Tid};
 use crate::names::Names;

@@ -150,7 +150,7 @@ fn every_value_lands_in_its_column() {
     let table = |table| lines(&trace, table);
     assert_eq!(
         table(Table::Ops),
-        ["1|NULL|op|a \"b\"\n|41|42|NULL|+10|80|unwound"]
+        ["1|NULL|op|a \"b\"\n|41|42|NULL|+10|80|unwound|NULL|NULL|NULL"]
     );
     assert_eq!(
         table(Table::RuntimeCalls),
@@ -159,7 +159,7 @@ fn every_value_lands_in_its_column() {
     assert_eq!(
         table(Table::Kernels),
         [
-            "34359738369|17179869185|1|op|k()|4294967295|41|0|7|NULL|NULL|+50|900|1|2|3|4|5|6|32|1024"
+            "34359738369|17179869185|1|op|k()|4294967295|41|0|7|NULL|NULL|+50|900|1|2|3|4|5|6|32|1024|NULL|NULL"
         ]
     );
     assert_eq!(

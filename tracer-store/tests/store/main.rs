@@ -2,9 +2,13 @@
 
 mod calls;
 mod capture;
+mod edges;
 mod files;
+mod inputs;
 mod job;
 mod limits;
 mod properties;
 mod spans;
 mod steps;
+mod watch;
+mod windows;
