@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.failure import Failure, require
+from bench.plan import STANDARD, Traced
 from bench.systrace import Systrace
 
 LEAST_ATTRIBUTED = 0.999
@@ -43,28 +44,35 @@ class Contents:
     bytes: int
 
 
-def audit(systrace: Systrace, trace: Path, device: str, skip_steps: int = 0) -> Contents:
+def audit(
+    systrace: Systrace, trace: Path, device: str, skip_steps: int = 0, variant: Traced = STANDARD
+) -> Contents:
     """Requires every source, no loss, and the same ops and attributed kernels in every step."""
-    needed = {"ops", "cuda_calls", "cupti"} if device == "cuda" else {"ops"}
+    needed = variant.sources if device == "cuda" else variant.sources & {"ops"}
     if missing := [row for row in systrace.sql(trace, MISSING) if row["source"] in needed]:
         raise MissingSource(f"the trace lacks sources: {missing}")
     losses = systrace.sql(trace, LOSSES)
     require(not losses, f"the trace has losses: {losses}")
     steps = systrace.sql(trace, STEPS)[skip_steps:]
-    ops, kernels = uniform_counts(steps, device)
+    ops, kernels = uniform_counts(steps, device, "ops" in needed)
     [totals] = systrace.sql(trace, TOTALS)
     size = sum(file.stat().st_size for file in trace.rglob("*") if file.is_file())
     return Contents(totals["closed_ns"], len(steps), ops, kernels, totals["events"], size)
 
 
-def uniform_counts(steps: list[dict[str, int]], device: str) -> tuple[int, int]:
+def uniform_counts(
+    steps: list[dict[str, int]], device: str, with_ops: bool = True
+) -> tuple[int, int]:
     """The ops and kernels of one step. The workloads do the same work in each."""
     require(steps, "the trace holds no whole step")
     counts = {(step["ops"], step["kernels"]): step["step"] for step in steps}
     require(len(counts) == 1, f"steps differ; (ops, kernels) and a step that has them: {counts}")
     [(ops, kernels)] = counts
-    require(ops, "the trace's steps hold no ops")
     require(kernels or device != "cuda", "the trace's steps hold no kernels")
+    if not with_ops:
+        require(not ops, "the trace holds ops that were not asked for")
+        return ops, kernels
+    require(ops, "the trace's steps hold no ops")
     attributed, total = sum(step["attributed"] for step in steps), kernels * len(steps)
     require(
         attributed >= LEAST_ATTRIBUTED * total,

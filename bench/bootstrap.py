@@ -26,9 +26,26 @@ class Estimate:
 
 def bootstrap(rounds: Sequence[T], statistic: Callable[[Sequence[T]], float]) -> Estimate:
     generator = random.Random(0)
-    values = sorted(statistic(generator.choices(rounds, k=len(rounds))) for _ in range(RESAMPLES))
-    tail = RESAMPLES // 40
-    return Estimate(statistic(rounds), values[tail], values[-1 - tail])
+    values = [statistic(generator.choices(rounds, k=len(rounds))) for _ in range(RESAMPLES)]
+    return with_interval(statistic(rounds), values)
+
+
+def with_interval(value: float, resampled: Sequence[float]) -> Estimate:
+    values, tail = sorted(resampled), len(resampled) // 40
+    return Estimate(value, values[tail], values[-1 - tail])
+
+
+def change(
+    before: Sequence[float], after: Sequence[float], average: Callable[[Sequence[float]], float]
+) -> Estimate:
+    """By what share the average grew, between samples that are not paired."""
+    generator = random.Random(0)
+
+    def resampled(values: Sequence[float]) -> float:
+        return average(generator.choices(values, k=len(values)))
+
+    values = [resampled(after) / resampled(before) - 1 for _ in range(RESAMPLES)]
+    return with_interval(average(after) / average(before) - 1, values)
 
 
 def median_of(values: Sequence[float]) -> Estimate:

@@ -34,12 +34,20 @@ class Run:
     """A stretch of training: each step's start and duration, and what the profiler counted."""
 
     steps: list[tuple[int, int]] = field(default_factory=list)
+    cpu_ns: list[int] = field(default_factory=list)  # Of each step that was trained freely.
     ops: int = 0
     kernels: int = 0
 
     def durations(self, start_ns: int, end_ns: float = float("inf")) -> list[int]:
         """Of the steps that lie wholly inside the window."""
         return [took for at, took in self.steps if start_ns <= at and at + took <= end_ns]
+
+    def step_cpu_ns(self, start_ns: int, end_ns: int) -> float:
+        """The mean CPU time of the job's own threads, over the steps that began in the window."""
+        steps = zip(self.steps, self.cpu_ns, strict=True)
+        used = [cpu for (at, _), cpu in steps if start_ns <= at < end_ns]
+        require(used, "no step began inside the window; the job stalled")
+        return fmean(used)
 
     def step_ms(self, start_ns: int = 0, end_ns: float = float("inf")) -> float:
         """The mean, since a median would hide a tracer that stalls the job now and then."""
@@ -53,9 +61,15 @@ class Run:
 class Job:
     """A warmed-up job in a process of its own, which ends with the `with` block."""
 
-    def __init__(self, workload: Workload, launcher: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        launcher: Sequence[str] = (),
+        settings: Mapping[str, str] | None = None,
+    ) -> None:
         self.workload = workload
         self._launcher = launcher
+        self._environment = {**os.environ, **(settings or {})}
         self.about: dict[str, str] = {}
 
     def __enter__(self) -> "Job":
@@ -64,6 +78,7 @@ class Job:
         self._process = subprocess.Popen(
             [*self._launcher, *worker],
             cwd=FOLDER,
+            env=self._environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

@@ -1,15 +1,7 @@
-"""What is measured. A new row in either table is a new row in the report."""
+"""What is measured. A new variant or workload is a new row in the report."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    description: str
-    model: str  # A function in models.py.
-    device: str
 
 
 @dataclass(frozen=True)
@@ -29,16 +21,67 @@ class Profiled:
 class Traced:
     name: str
     peer: Profiled
-    target: float  # The most that it may add, as a share of what its peer adds.
+    target: float  # The most that it may add.
     options: tuple[str, ...] = ()  # For systrace.
+    of_peer: bool = True  # Whether the target is a share of what the peer adds, or of a step.
+    sources: frozenset[str] = frozenset({"ops", "cuda_calls", "cupti"})  # Needed on a GPU.
 
 
 Variant = Untraced | Profiled | Traced
 
-TRANSFORMER = Workload("transformer", "a dispatch-bound tiny transformer", "transformer", "cuda")
-WORKLOADS = [TRANSFORMER]
-
 UNTRACED = Untraced("untraced")
 PROFILER = Profiled("torch.profiler")
-SYSTRACE = Traced("systrace", peer=PROFILER, target=0.7)
-VARIANTS: list[Variant] = [UNTRACED, PROFILER, SYSTRACE]
+PROFILER_SHAPES = Profiled("torch.profiler-shapes", {"record_shapes": True})
+
+# The audit still requires every kernel's call, wherever that came from.
+OBSERVED = frozenset({"ops", "cupti"})
+MINIMAL = Traced(
+    "minimal", PROFILER, 0.02, ("--level", "minimal"), of_peer=False, sources=frozenset({"cupti"})
+)
+STANDARD = Traced("standard", PROFILER, 0.5)
+OBSERVER = Traced("standard-observer", PROFILER, 0.5, ("--ops", "observer"), sources=OBSERVED)
+FULL = Traced("full", PROFILER, 0.6, ("--level", "full"), sources=OBSERVED)
+SHAPES = Traced("full-shapes", PROFILER_SHAPES, 0.6, (*FULL.options, "--shapes"), sources=OBSERVED)
+VARIANTS: tuple[Variant, ...] = (
+    UNTRACED,
+    PROFILER,
+    PROFILER_SHAPES,
+    MINIMAL,
+    STANDARD,
+    OBSERVER,
+    FULL,
+    SHAPES,
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    model: str  # A function in models.py.
+    device: str
+    rounds: int
+    variants: tuple[Variant, ...] = VARIANTS
+    seconds: float = 0.25  # Of a window, for each variant.
+    # The first step of a turn runs on another job's caches. Only a long step can ignore that.
+    cold_steps: int = 1
+    timed_steps: int = 3
+
+
+TRANSFORMER = Workload("transformer", "transformer", "cuda", rounds=14)
+WORKLOADS = [
+    TRANSFORMER,
+    Workload("transformer-cpu", "narrow_transformer", "cpu", rounds=7),
+    # Each process takes nearly 2 GB, so there are few.
+    Workload(
+        "distilgpt2",
+        "distilgpt2",
+        "cpu",
+        rounds=6,
+        variants=(UNTRACED, PROFILER, STANDARD, FULL),
+        cold_steps=0,
+        timed_steps=1,
+    ),
+]
+
+# What the simulator charges a launch while CUPTI is on, in the parts that train without a pause.
+CUPTI_LAUNCH_NS = (0, 2000)

@@ -1,9 +1,11 @@
 """Turns rounds into figures, and figures into text."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
 from statistics import median
 
-from bench.bootstrap import Estimate, median_of, ratio_of_medians
+from bench.bootstrap import Estimate, change, median_of, ratio_of_medians
 from bench.plan import Traced, Variant
 from bench.rounds import Round, Window
 
@@ -13,6 +15,27 @@ LEAST_ROUNDS = 6
 LIVE_TARGET_SECONDS = 1
 RSS_TARGET_MB = 200
 EVENT_TARGET_BYTES = 8
+
+HEADINGS: tuple[str, ...] = (
+    "Workload",
+    "Variant",
+    "Step",
+    "Added [95% interval]",
+    "Of torch.profiler's",
+    "After detach",
+    "Target",
+)
+
+
+@dataclass
+class Row:
+    workload: str
+    variant: str
+    step: str = ""
+    added: str = ""
+    of_peer: str = ""
+    after_detach: str = ""
+    target: str = ""
 
 
 def is_simulated(device: str) -> bool:
@@ -31,24 +54,39 @@ def verdict(value: float, target: float) -> str:
     return f"target {target}: {'met' if value <= target else 'MISSED'}"
 
 
-def inflation(rounds: Sequence[Round], variants: Sequence[Variant]) -> Iterator[str]:
-    width = max(len(variant.name) for variant in variants)
-    yield f"{'':{width}}  {'untraced':>9}  {'in window':>9}  added step time [95% interval]"
-    for variant in variants:
-        samples = [each[variant.name] for each in rounds]
-        untraced = median(sample.untraced_ms for sample in samples)
-        timed = median(sample.window.step_ms for sample in samples)
-        share = median_of(added(rounds, variant))
-        yield f"{variant.name:{width}}  {untraced:6.2f} ms  {timed:6.2f} ms  {share:+.1%}"
-    yield ""
-    for variant in variants:
-        if isinstance(variant, Traced):
-            estimate = ratio(rounds, variant)
-            noise = ", but within noise" if estimate.low <= variant.target < estimate.high else ""
-            outcome = verdict(estimate.value, variant.target) + noise
-            yield f"{variant.name} / {variant.peer.name}: {estimate:.2f}, {outcome}"
-    if len(rounds) < LEAST_ROUNDS:
-        yield f"With fewer than {LEAST_ROUNDS} rounds these intervals are too narrow to trust."
+def judged(estimate: Estimate, target: float, spec: str) -> str:
+    noise = ", within noise" if estimate.low <= target < estimate.high else ""
+    return f"{target:{spec}}: {'met' if estimate.value <= target else 'MISSED'}{noise}"
+
+
+def row(
+    workload: str, rounds: Sequence[Round], variant: Variant, fresh: Sequence[float] = ()
+) -> Row:
+    """`fresh` holds the job's step times before any tool had run, over the yardstick's."""
+    samples = [each[variant.name] for each in rounds]
+    share = median_of(added(rounds, variant))
+    untraced_ms = median(sample.untraced_ms for sample in samples)
+    result = Row(workload, variant.name, f"{untraced_ms:.1f} ms", f"{share:+.1%}")
+    if fresh:
+        after = change(fresh, [sample.relative_after for sample in samples], median)
+        result.after_detach = f"{after:+.1%}"
+    if isinstance(variant, Traced):
+        of_peer = ratio(rounds, variant)
+        result.of_peer = f"{of_peer:.2f}" if math.isfinite(of_peer.high) else "lost in noise"
+        if not variant.of_peer:
+            result.target = judged(share, variant.target, ".0%")
+        elif math.isfinite(of_peer.high):
+            result.target = judged(of_peer, variant.target, "g")
+    return result
+
+
+def table(rows: Sequence[Row]) -> Iterator[str]:
+    """As Markdown."""
+    lines = [HEADINGS, *(astuple(each) for each in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, tuple("-" * width for width in widths))
+    for line in lines:
+        yield f"| {' | '.join(map(str.ljust, line, widths))} |"
 
 
 def collector(windows: Sequence[Window], long: Window, seconds: float) -> Iterator[str]:

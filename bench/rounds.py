@@ -20,6 +20,8 @@ from bench.systrace import Capture, Systrace
 from bench.turns import Turns
 
 YARDSTICK = "yardstick"
+# A trace holds a whole step only once it has seen two of them end.
+LEAST_TURNS = 2
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Window:
 class Sample:
     untraced_ms: float
     window: Window
+    relative_after: float  # The step time once the tool has gone, over the yardstick's.
 
     @property
     def added(self) -> float:
@@ -57,14 +60,16 @@ class Experiment:
         with ExitStack() as stack:
             stack.enter_context(self.jobs[YARDSTICK].training(freely=False))
             tools = {each.name: stack.enter_context(self.tool(each)) for each in self.variants}
-            timed = self.turns.take(seconds)
+            timed = self.turns.take(seconds, LEAST_TURNS)
         after = self.untraced(seconds / 2)
 
         samples = {}
         for name, window in tools.items():
             relative = (before[name] + after[name]) / (before[YARDSTICK] + after[YARDSTICK])
             window.step_ms = timed[name]
-            samples[name] = Sample(relative * timed[YARDSTICK], window)
+            samples[name] = Sample(
+                relative * timed[YARDSTICK], window, after[name] / after[YARDSTICK]
+            )
         for variant in self.variants:
             if isinstance(variant, Traced):
                 ours = samples[variant.name].window.kernels_per_step
@@ -81,6 +86,11 @@ class Experiment:
                 stack.enter_context(job.training(freely=False))
             return self.turns.take(seconds)
 
+    def relative(self, seconds: float) -> dict[str, float]:
+        """Each job's untraced step time, over the yardstick's."""
+        timed = self.untraced(seconds)
+        return {name: each / timed[YARDSTICK] for name, each in timed.items()}
+
     @contextmanager
     def tool(self, variant: Variant) -> Iterator[Window]:
         """Has the variant's tool on for the block, and then checks what it recorded."""
@@ -89,7 +99,7 @@ class Experiment:
             with scratch_path("trace") as trace, job.training(freely=False):
                 with self.systrace.attached(job.pid, trace, variant.options) as window.capture:
                     yield window
-                window.contents = audit(self.systrace, trace, job.workload.device)
+                window.contents = audit(self.systrace, trace, job.workload.device, variant=variant)
                 window.kernels_per_step = window.contents.kernels_per_step
         elif isinstance(variant, Profiled):
             with job.training(variant.options, freely=False) as run:
@@ -120,12 +130,10 @@ def scratch_path(name: str) -> Iterator[Path]:
         yield Path(folder, name)
 
 
-def traced_window(
-    systrace: Systrace, job: Job, seconds: float, trace: Path, options: Sequence[str] = ()
-) -> Window:
+def traced_window(systrace: Systrace, job: Job, seconds: float, trace: Path) -> Window:
     """The job trains all through the attach and the detach, but only the window is timed."""
     with job.training() as run:
-        capture = systrace.attach(job.pid, seconds, trace, options)
+        capture = systrace.attach(job.pid, seconds, trace)
     try:
         contents = audit(systrace, trace, job.workload.device)
         # The job and the trace cut steps at different points, which can cost one at each end.

@@ -43,8 +43,11 @@ class Systrace:
         return capture
 
     @contextmanager
-    def attached(self, pid: int, trace: Path, options: Sequence[str] = ()) -> Iterator[Capture]:
+    def attached(
+        self, pid: int, trace: Path, options: Sequence[str] = (), baseline: bool = False
+    ) -> Iterator[Capture]:
         """Records for the length of the block, and then fills in the `Capture`."""
+        options = options if baseline else [*options, "--baseline", "0"]
         capture, began = Capture(), time.perf_counter()
         with subprocess.Popen(
             [str(self.binary), "--pid", str(pid), *options, "-o", str(trace)],

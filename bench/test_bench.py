@@ -2,11 +2,13 @@
 
 import math
 import random
+from statistics import fmean
 
 import pytest
 
 from bench.audit import uniform_counts
-from bench.bootstrap import median_of, ratio_of_medians
+from bench.bootstrap import change, median_of, ratio_of_medians
+from bench.budget import misnamed
 from bench.failure import Failure
 from bench.job import Run
 
@@ -55,3 +57,20 @@ def test_an_incomplete_trace_is_refused(counts, complaint):
     ]
     with pytest.raises(Failure, match=complaint):
         uniform_counts(steps, "cuda")
+
+
+def test_a_minimal_trace_must_hold_no_ops():
+    step = {"step": 0, "ops": 0, "kernels": 5, "attributed": 0}
+    assert uniform_counts([step], "cuda", with_ops=False) == (0, 5)
+    with pytest.raises(Failure, match="not asked for"):
+        uniform_counts([{**step, "ops": 1}], "cuda", with_ops=False)
+
+
+def test_one_costly_second_counts_against_a_budget():
+    assert change([2.0] * 5, [2.0] * 9 + [4.0], fmean).value == pytest.approx(0.1)
+
+
+def test_a_wrong_name_is_counted_and_a_missing_one_is_not():
+    places = [(1, "aten::mm", 50), (1, None, 7), (2, "aten::mm", 3), (3, "aten::neg", 1)]
+    rows = [{"place": place, "op": op, "total": total} for place, op, total in places]
+    assert misnamed(rows, {1: "aten::mm", 2: "aten::neg"}) == 4

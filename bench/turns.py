@@ -11,9 +11,6 @@ from statistics import fmean
 
 from bench.job import Job
 
-# The first step of a turn runs on another job's caches, and is not counted.
-TURN_STEPS, COLD_STEPS = 4, 1
-
 
 class Turns:
     def __init__(self, jobs: Mapping[str, Job]) -> None:
@@ -21,19 +18,22 @@ class Turns:
         self._own_threads = {tid for job in jobs.values() for tid in job.threads()}
         *self._spare_cores, self._core = sorted(os.sched_getaffinity(0))
 
-    def take(self, seconds: float) -> dict[str, float]:
+    def take(self, seconds: float, least_turns: int = 1) -> dict[str, float]:
         """Gives each job about `seconds`, and returns its mean step time in milliseconds."""
-        self._place_threads()
+        self.place_threads()
         names = list(self._jobs)
         durations: dict[str, list[int]] = {name: [] for name in names}
         end = time.monotonic() + seconds * len(names)
-        while time.monotonic() < end:
+        while time.monotonic() < end or least_turns > 0:
             for name in names:
-                durations[name] += self._jobs[name].take_turn(TURN_STEPS)[COLD_STEPS:]
+                job = self._jobs[name]
+                cold = job.workload.cold_steps
+                durations[name] += job.take_turn(cold + job.workload.timed_steps)[cold:]
+            least_turns -= 1
             names = [*names[1:], names[0]]
         return {name: fmean(each) / 1e6 for name, each in durations.items()}
 
-    def _place_threads(self) -> None:
+    def place_threads(self) -> None:
         """A tool's threads get the other cores, or they would run in other jobs' turns."""
         for job in self._jobs.values():
             for tid in job.threads():

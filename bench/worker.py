@@ -5,6 +5,7 @@ fetches the times. During a run it trains either freely or for as many steps as 
 Otherwise it sleeps, so that other jobs have the machine, and it exits when its input closes.
 """
 
+import ctypes
 import gc
 import json
 import os
@@ -12,6 +13,7 @@ import select
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,7 +21,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from bench import models
 
-WARM_UP_STEPS = 30
+# Warming up ends with whichever comes first.
+WARM_UP_STEPS, WARM_UP_CPU_SECONDS = 30, 2
 
 
 class Worker:
@@ -31,6 +34,8 @@ class Worker:
         os.dup2(2, 1)
         # Unbuffered, so that a line is never waiting where select cannot see it.
         self.requests = os.fdopen(0, "rb", buffering=0)
+        # Linux's CPU clock of each thread that is here before any tool adds its own.
+        self.clocks = [~int(tid) << 3 | 6 for tid in os.listdir("/proc/self/task")]
 
     def serve(self) -> None:
         name = torch.cuda.get_device_name() if self.device == "cuda" else "CPU"
@@ -38,19 +43,31 @@ class Worker:
         while line := self.requests.readline():
             request = json.loads(line)
             if request["profiler"] is None:
-                self.reply({"steps": self.train(request["freely"])})
+                self.reply(self.train(request["freely"]))
             else:
-                self.reply(self.train_profiled(request))
+                run = self.train_profiled(request)
+                self.free_profile()
+                self.reply(run)
 
-    def train(self, freely: bool) -> list[tuple[int, int]]:
+    def train(self, freely: bool) -> dict[str, Any]:
         self.reply({})
-        steps = []
+        steps, cpu_ns = [], []
         while freely and not select.select([self.requests], [], [], 0)[0]:
+            before = self.cpu_ns()
             steps.append(self.timed_step())
+            cpu_ns.append(self.cpu_ns() - before)
         while turn := json.loads(self.requests.readline()):
             steps += [self.timed_step() for _ in range(turn["steps"])]
             self.reply({"steps": steps[-turn["steps"] :]})
-        return steps
+        return {"steps": steps, "cpu_ns": cpu_ns}
+
+    def cpu_ns(self) -> int:
+        total = 0
+        for clock in self.clocks:
+            # A library's thread may have ended.
+            with suppress(OSError):
+                total += time.clock_gettime_ns(clock)
+        return total
 
     def timed_step(self) -> tuple[int, int]:
         """The step's start, on the trace's clock, and its duration."""
@@ -63,10 +80,17 @@ class Worker:
         if self.device == "cuda":
             activities.append(ProfilerActivity.CUDA)
         with profile(activities=activities, **request["profiler"]) as profiler:
-            steps = self.train(request["freely"])
+            run = self.train(request["freely"])
         if request["export"]:
             profiler.export_chrome_trace(request["export"])
-        return {"steps": steps, **count_events(profiler)}
+        return {**run, **count_events(profiler)}
+
+    def free_profile(self) -> None:
+        """A profile lies in a reference cycle, and would be freed inside some later timed step."""
+        gc.collect()
+        # glibc puts off merging small freed blocks, too.
+        ctypes.CDLL(None).malloc_trim(0)
+        self.step()
 
     def reply(self, message: dict[str, Any]) -> None:
         print(json.dumps(message), file=self.replies, flush=True)
@@ -86,9 +110,15 @@ def count_events(profiler: Any) -> dict[str, int]:
 
 def main(model: str, device: str) -> None:
     torch.manual_seed(0)
+    torch.set_num_threads(1)
     step = getattr(models, model)(device)
+    # The first step also loads code and makes the optimizer's state.
+    step()
+    enough = time.process_time() + WARM_UP_CPU_SECONDS
     for _ in range(WARM_UP_STEPS):
         step()
+        if time.process_time() > enough:
+            break
     # A full collection over PyTorch's own objects would spoil whichever window it fell in.
     gc.freeze()
     Worker(step, device).serve()

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import join
@@ -13,10 +13,13 @@ from bench.audit import LEAST_ATTRIBUTED, audit
 from bench.bootstrap import median_of
 from bench.failure import require
 from bench.job import Job
-from bench.plan import PROFILER, SYSTRACE, TRANSFORMER, VARIANTS
-from bench.rounds import YARDSTICK, experiment, scratch_path, traced_window
+from bench.plan import PROFILER, STANDARD, TRANSFORMER, UNTRACED, Variant
+from bench.rounds import experiment, scratch_path, traced_window
 from bench.systrace import Systrace
 
+# A real CUPTI costs both tools the same, which brings them closer than on the simulated GPU.
+SYSTRACE = replace(STANDARD, name="systrace", target=0.7)
+VARIANTS: list[Variant] = [UNTRACED, PROFILER, SYSTRACE]
 WINDOW_SECONDS = 1.0
 # The lasting slowdown that the whole confidence interval must exceed for a failure.
 RESIDUE_ALLOWED = 0.02
@@ -103,7 +106,8 @@ def inflation(context: Context) -> None:
         }
     ratio = report.ratio(rounds, SYSTRACE)
     context.figures.update(ratio=asdict(ratio), target=SYSTRACE.target)
-    context.figures["summary"] = "\n".join(report.inflation(rounds, VARIANTS))
+    rows = [report.row(TRANSFORMER.name, rounds, variant) for variant in VARIANTS]
+    context.figures["summary"] = "\n".join(report.table(rows))
     complaint = f"systrace adds {ratio:.2f} of what torch.profiler adds, over {SYSTRACE.target}"
     context.judge(len(rounds), ratio.value <= SYSTRACE.target, complaint)
 
@@ -114,8 +118,7 @@ def after_detach(context: Context) -> None:
         traced = bench.jobs[SYSTRACE.name]
 
         def relative_times() -> list[float]:
-            timed = [bench.untraced(WINDOW_SECONDS / 4) for _ in context.rounds(15)]
-            return [each[SYSTRACE.name] / each[YARDSTICK] for each in timed]
+            return [bench.relative(WINDOW_SECONDS / 4)[SYSTRACE.name] for _ in context.rounds(15)]
 
         before = relative_times()
         with traced.training(), scratch_path("trace") as trace:

@@ -6,12 +6,12 @@ use anyhow::Result;
 
 use crate::checkout::Checkout;
 use crate::command::{Run, run_stages};
-use crate::python::{DEFAULT_TORCH, Environment};
+use crate::python::Environment;
 use crate::sudo::Root;
 use crate::{cargo, sim_gpu};
 
 pub fn run(checkout: &Checkout, options: &[OsString]) -> Result<()> {
-    let python = Environment::with_torch(checkout, DEFAULT_TORCH)?.python();
+    let python = Environment::with_models(checkout)?.python();
     let bench = ["-m", "bench"];
     if options.iter().any(|it| it == "-h" || it == "--help") {
         return checkout.command(&python).args(bench).arg("--help").run();

@@ -33,6 +33,13 @@ impl Environment {
         Ok(environment)
     }
 
+    /// The default release's environment, with what the benchmark's models need too.
+    pub fn with_models(checkout: &Checkout) -> Result<Self> {
+        let environment = Self::with_torch(checkout, DEFAULT_TORCH)?;
+        environment.provide(checkout, "bench", "")?;
+        Ok(environment)
+    }
+
     pub fn bin(&self) -> PathBuf {
         self.folder.join("bin")
     }
