@@ -104,3 +104,35 @@ def test_a_bad_duration(duration, pid, trace):
 def test_neither_a_pid_nor_a_command(trace):
     assert_refused(systrace.run("-o", trace.path), BAD_USAGE, "", "--pid")
     assert not trace.path.exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--steps=15-10", "15-10"),
+        ("--steps=10-15,12-20", "overlap"),
+        ("--steps=ten", "ten"),
+        ("--steps=1.5-3", "1.5"),
+        ("--steps=10s-20s", "10s"),
+        ("--durations=2m-70s", "2m"),
+        ("--durations=30-70,1m-80s", "overlap"),
+        ("--durations=soon-later", "soon"),
+        ("--schedule=wait=1,warmup=1,active=0", "active"),
+        ("--schedule=wait=1,warmup=1,active=2,nap=3", "nap"),
+        ("--schedule=wait=-1,warmup=1,active=2", "-1"),
+        ("--steps=1-2 --durations=3-4", "--durations"),
+        ("--steps=1-2 --schedule=wait=1,warmup=1,active=2", "--schedule"),
+        ("--level=minimal --shapes", "--shapes"),
+        ("--level=minimal --memory", "--memory"),
+        ("--budget=0%", "0%"),
+        ("--budget=plenty", "plenty"),
+        ("--max-size=huge", "huge"),
+        ("--keep=forever", "forever"),
+    ],
+)
+def test_bad_or_conflicting_options(options, cause, pid, trace):
+    result = systrace.run("--pid", pid, *options.split(), "-o", trace.path)
+    assert_refused(result, BAD_USAGE, cause, "")
+    # That would be the answer to an option that does not exist.
+    assert "unexpected argument" not in result.stderr
+    assert not trace.path.exists()

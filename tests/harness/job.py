@@ -71,8 +71,8 @@ class Job:
         """The files that the job has mapped executable, as it names them."""
         return set(self._ask("mapped_code"))
 
-    def start_profiler(self):
-        self._ask("start_profiler")
+    def start_profiler(self, **options):
+        self._ask("start_profiler", options)
 
     def stop_profiler(self):
         with tempfile.TemporaryDirectory() as folder:
@@ -80,9 +80,9 @@ class Job:
             self._ask("stop_profiler", str(path))
             return Profile(path)
 
-    def profile(self, count):
+    def profile(self, count, **options):
         """torch.profiler's view of `count` iterations."""
-        self.start_profiler()
+        self.start_profiler(**options)
         self.run(count)
         return self.stop_profiler()
 

@@ -11,6 +11,7 @@ from decimal import Decimal
 from pathlib import Path
 
 SKIPPED_OPS = Path(__file__).parents[2] / "tracer-user" / "src" / "probes" / "skipped_ops.txt"
+INPUTS = ("Input Dims", "Input type")
 
 
 @functools.cache
@@ -27,6 +28,11 @@ def is_working_op(event):
 def is_annotation(event):
     # A process group opens a range such as `gloo:all_reduce` only when a profiler is on.
     return event["cat"] == "user_annotation" and not re.match(r"(gloo|nccl):", event["name"])
+
+
+def is_range(event):
+    """Whether an observer other than torch.profiler's can see it too."""
+    return event["cat"] == "cpu_op" or is_annotation(event)
 
 
 def function_name(kernel):
@@ -70,6 +76,22 @@ class Profile:
             tuple(span["name"] for span in event["ancestry"] if kept(span))
             for event in self.events
             if kept(event)
+        )
+
+    def all_paths(self):
+        """As `paths`, with every op and autograd node."""
+        return Counter(
+            tuple(span["name"] for span in event["ancestry"] if is_range(span))
+            for event in self.events
+            if is_range(event)
+        )
+
+    def inputs(self):
+        """Counts each range's name with the shapes and the types of its inputs."""
+        return Counter(
+            (event["name"], *(str(event["args"].get(key, [])) for key in INPUTS))
+            for event in self.events
+            if is_range(event)
         )
 
     def owner(self, work):

@@ -50,6 +50,9 @@ class Capture(Process):
 @contextlib.contextmanager
 def attach(pid, trace, *options):
     """Records for the length of the `with` block, unless the capture ends by itself."""
+    # A baseline needs a busy job and takes time, so a test that wants one asks for it.
+    if "--baseline" not in options:
+        options = (*options, "--baseline", "0")
     with Capture([binary(), "--pid", pid, *options, "-o", trace.path], os.environ) as capture:
         capture.wait_until_recording()
         yield capture

@@ -63,6 +63,26 @@ class Trace:
 
         return Counter(path(span) for span in spans.values() if span["kind"] != "autograd")
 
+    def all_paths(self, log):
+        """As `Profile.all_paths`."""
+        query = f"SELECT id, parent_id, name FROM ops WHERE {during(log)}"
+        spans = {id: (parent_id, name) for id, parent_id, name in self.rows(query)}
+
+        def path(id):
+            return () if id is None else (*path(spans[id][0]), spans[id][1])
+
+        return Counter(map(path, spans))
+
+    def inputs(self, log):
+        """As `Profile.inputs`."""
+        rows = self.rows(f"SELECT name, input_shapes, input_dtypes FROM ops WHERE {during(log)}")
+        return Counter(
+            (name, *(str(json.loads(text or "[]")) for text in inputs)) for name, *inputs in rows
+        )
+
+    def is_complete(self):
+        return json.loads((self.path / "manifest.json").read_text())["complete"]
+
     def kernels(self, log):
         """As `Profile.kernels`, for the kernels that were launched during `log`."""
         rows = self.rows(f"""

@@ -1,5 +1,6 @@
 """Jobs for the simulated GPU. Its kernels compute nothing, so no shape here depends on data."""
 
+import itertools
 import threading
 
 import driver
@@ -49,6 +50,27 @@ def train():
         loss.backward()
         optimizer.step()
         loss.item()
+
+    return counted(step)
+
+
+def train_with_odd_steps():
+    """Every 20th step has more kernels, and no two of those have as many."""
+    extra = torch.ones(8, device="cuda")
+    for number, entry in zip(itertools.count(), train()):
+        for _ in range(number // 20 if number % 20 == 0 else 0):
+            extra.neg()
+        yield entry
+
+
+def nvtx_ranges():
+    matrix = torch.randn(64, 64, device="cuda")
+
+    def step():
+        with torch.cuda.nvtx.range("outer"):
+            with torch.cuda.nvtx.range("inner"):
+                torch.mm(matrix, matrix)
+            matrix.neg()
 
     return counted(step)
 

@@ -92,6 +92,22 @@ def broad_mix():
         yield {"loss": loss.item(), "tid": threading.get_native_id(), "second_tid": second_tid}
 
 
+def compiled():
+    """The backend that needs no compiler still runs its graphs as a compiled region."""
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4))
+    forward = torch.compile(model, backend="aot_eager")
+    while True:
+        model.zero_grad()
+        forward(torch.randn(8, 16)).sum().backward()
+        yield {}
+
+
+def scheduled_steps(settings, count):
+    """Those of the first `count` steps that torch.profiler would record."""
+    schedule = torch.profiler.schedule(**settings)
+    return [step for step in range(count) if schedule(step).name.startswith("RECORD")]
+
+
 def forking_loader():
     """Each iteration forks two DataLoader workers, which run an op that the job never does."""
     rows = [torch.full((4,), float(value)) for value in range(4)]

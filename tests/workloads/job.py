@@ -47,10 +47,10 @@ class Commands:
         with open("/proc/self/maps") as maps:
             return re.findall(r"^\S+ ..x. [^/\n]*(/.*)", maps.read(), re.MULTILINE)
 
-    def start_profiler(self):
+    def start_profiler(self, options):
         import torch
 
-        self.profiler = torch.profiler.profile()
+        self.profiler = torch.profiler.profile(**options)
         self.profiler.start()
 
     def stop_profiler(self, path):

@@ -111,6 +111,18 @@ def no_steps():
         yield {}
 
 
+def serving():
+    """Nothing here ends a step. Only the range, or the one `cumsum`, tells requests apart."""
+    model = Model().requires_grad_(False)
+    rows = torch.randn(8, 16)
+    while True:
+        with torch.profiler.record_function("request"):
+            scores = rows.cumsum(0)
+            model.mark()
+            model(scores)
+        yield {"inside_ns": model.inside_ns}
+
+
 def many_ops():
     """One iteration has more hits than the ring holds."""
     x = torch.zeros(1)

@@ -1,0 +1,47 @@
+"""What only a launch can do: trace with no rights, and see NVTX ranges."""
+
+import os
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from harness import gpu, job, systrace
+from harness.trace import Trace, during, times
+
+NOBODY = 65534
+# It keeps only the right to read, since Python and the binary may lie in root's home.
+AS_NOBODY = f"""setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups
+    --securebits +no_setuid_fixup --inh-caps -all,+dac_read_search
+    --ambient-caps +dac_read_search""".split()
+
+
+def test_a_user_without_bpf_gets_ops_steps_and_kernels(gpu_profile):
+    with tempfile.TemporaryDirectory() as home:
+        os.chown(home, NOBODY, NOBODY)
+        trace = Trace(Path(home))
+        command = [*AS_NOBODY, systrace.binary(), "-o", trace.path, "--", *job.command()]
+        env = gpu.environment(HOME=home, TORCHINDUCTOR_CACHE_DIR=home)
+        with systrace.Capture(command, env) as capture:
+            running = job.Job(capture)
+            assert running.call("os.geteuid") == NOBODY
+            running.load("device.train")
+            capture.wait_until_recording()
+            trace.wait_until_live("ops", "cupti")
+            log = running.run(5)
+            assert running.exit(0) == 0
+        assert trace.kernels(log) == times(len(log), gpu_profile.kernels())
+        assert trace.count(f"steps WHERE probed AND {during(log)}") >= len(log) - 1
+        assert trace.losses() == []
+
+
+def test_nvtx_ranges_are_annotations(trace):
+    with systrace.launch(trace, env=gpu.environment()) as (capture, running):
+        running.load("device.nvtx_ranges")
+        capture.wait_until_recording()
+        trace.wait_until_live("ops", "cupti")
+        log = running.run(4)
+        assert running.exit(0) == 0
+    paths = [("outer",), ("outer", "inner"), ("outer", "inner", "aten::mm"), ("outer", "aten::neg")]
+    assert trace.paths(log) == times(len(log), Counter(paths))
+    query = f"SELECT DISTINCT kind, status FROM ops WHERE name = 'inner' AND {during(log)}"
+    assert trace.rows(query) == [("annotation", "ok")]
