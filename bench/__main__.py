@@ -66,7 +66,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, help="of a window in a round (default: 0.25)")
     parser.add_argument("--budget-seconds", type=float, default=60, help="default: %(default)s")
     parser.add_argument(
-        "--captures", type=int, default=7, help="that measure themselves (default: %(default)s)"
+        "--captures", type=int, default=6, help="that measure themselves (default: %(default)s)"
     )
     parser.add_argument(
         "--cupti-ns",

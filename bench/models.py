@@ -43,7 +43,7 @@ def distilgpt2(device: str) -> Callable[[], float]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
 
     def step() -> float:
-        tokens = torch.randint(model.config.vocab_size, (1, 32)).to(device)
+        tokens = torch.randint(model.config.vocab_size, (1, 16)).to(device)
         loss = model(tokens, labels=tokens).loss
         optimizer.zero_grad()
         loss.backward()

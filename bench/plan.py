@@ -67,10 +67,10 @@ class Workload:
     timed_steps: int = 3
 
 
-TRANSFORMER = Workload("transformer", "transformer", "cuda", rounds=14)
+TRANSFORMER = Workload("transformer", "transformer", "cuda", rounds=12)
 WORKLOADS = [
     TRANSFORMER,
-    Workload("transformer-cpu", "narrow_transformer", "cpu", rounds=7),
+    Workload("transformer-cpu", "narrow_transformer", "cpu", rounds=6),
     # Each process takes nearly 2 GB, so there are few.
     Workload(
         "distilgpt2",
