@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from bench import budget, report, self_measured
+from bench import budget, minimal, report, self_measured
 from bench.failure import Failure
 from bench.job import Job
 from bench.pair import pair
 from bench.plan import (
     CUPTI_LAUNCH_NS,
+    MINIMAL,
     STANDARD,
     TRANSFORMER,
     UNTRACED,
@@ -115,6 +116,9 @@ def measure_levels(systrace: Systrace, workload: Workload, results: Results) -> 
                 long = traced_window(systrace, job, LONG_CAPTURE_SECONDS, trace)
             windows = [samples[STANDARD.name].window for samples in rounds]
             results.collector += report.collector(windows, long, LONG_CAPTURE_SECONDS)
+    if workload.name == TRANSFORMER.name and MINIMAL in variants:
+        with pair(0) as jobs:
+            results.rows.append(minimal.measure(systrace, jobs))
 
 
 def measure(systrace: Systrace, arguments: argparse.Namespace, results: Results) -> None:
