@@ -12,6 +12,8 @@ from pathlib import Path
 
 SKIPPED_OPS = Path(__file__).parents[2] / "tracer-user" / "src" / "probes" / "skipped_ops.txt"
 INPUTS = ("Input Dims", "Input type")
+# torch.compile opens these only while PyTorch's own profiler is on.
+PROFILER_ONLY = {"Pregraph bytecode", "AOTDispatcher Runtime Wrapper Prologue"}
 
 
 @functools.cache
@@ -32,7 +34,8 @@ def is_annotation(event):
 
 def is_range(event):
     """Whether an observer other than torch.profiler's can see it too."""
-    return event["cat"] == "cpu_op" or is_annotation(event)
+    is_op = event["cat"] == "cpu_op" and event["name"] not in PROFILER_ONLY
+    return is_op or is_annotation(event)
 
 
 def function_name(kernel):
