@@ -71,6 +71,10 @@ impl Channel {
                 .is_some_and(|holder| c_int::from(holder.l_type) != libc::F_UNLCK)
     }
 
+    pub fn descriptor(&self) -> Option<c_int> {
+        self.has_descriptor().then_some(self.fd)
+    }
+
     pub fn has_descriptor(&self) -> bool {
         status(self.fd).is_some_and(|status| (status.st_dev, status.st_ino) == self.identity)
     }

@@ -1,11 +1,15 @@
-//! The library that runs inside the traced job and sends CUPTI's records to the collector.
+//! The library that runs inside the traced job and sends CUPTI's records and PyTorch's operators
+//! to the collector.
 //!
 //! It is never unloaded, and serves one capture at a time.
 
 mod channel;
 mod cupti;
 mod device;
+mod nvtx;
+mod observer;
 mod old_glibc;
+mod preload;
 mod process;
 mod session;
 mod writer;

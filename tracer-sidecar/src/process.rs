@@ -13,7 +13,16 @@ static EXITING: AtomicBool = AtomicBool::new(false);
 /// How long `exit` waits for the capture, in milliseconds.
 static EXIT_PATIENCE: AtomicU64 = AtomicU64::new(0);
 
+/// Held across a fork, and while we hold a lock of the job's.
+static FORK_LOCK: AtomicBool = AtomicBool::new(false);
+
 unsafe extern "C" {
+    fn __register_atfork(
+        before: extern "C" fn(),
+        parent: extern "C" fn(),
+        child: extern "C" fn(),
+        dso: *mut c_void,
+    ) -> c_int;
     fn __cxa_atexit(run: extern "C" fn(*mut c_void), with: *mut c_void, dso: *mut c_void) -> c_int;
 }
 
@@ -49,6 +58,38 @@ pub fn is_exiting() -> bool {
 pub fn watch_exit_again() {
     static ONCE: Once = Once::new();
     ONCE.call_once(watch_exit);
+}
+
+/// Puts our exit handler ahead of libtorch's destructors.
+pub fn watch_exit_before_libtorch() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(watch_exit);
+}
+
+/// Runs `work`, which takes a lock that a forked child would wait for. Such a child also stops
+/// writing to the observer's ring.
+pub fn without_forks<T>(work: impl FnOnce() -> T) -> T {
+    extern "C" fn lock() {
+        while FORK_LOCK.swap(true, SeqCst) {
+            thread::sleep(Duration::from_micros(50));
+        }
+    }
+    extern "C" fn unlock() {
+        FORK_LOCK.store(false, SeqCst);
+    }
+    extern "C" fn in_child() {
+        crate::observer::sink::shut();
+        unlock();
+    }
+    static ONCE: Once = Once::new();
+    // SAFETY: the handlers stay valid, since the library is never unloaded.
+    ONCE.call_once(|| unsafe {
+        __register_atfork(lock, unlock, in_child, ptr::null_mut());
+    });
+    lock();
+    let result = panic::catch_unwind(AssertUnwindSafe(work));
+    unlock();
+    result.unwrap_or_else(|panic| panic::resume_unwind(panic))
 }
 
 fn watch_exit() {

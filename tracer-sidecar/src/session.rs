@@ -12,7 +12,7 @@ use tracer_common::sidecar::{CHANNEL_VARIABLE, Phase};
 use crate::channel::Channel;
 use crate::cupti::{self, Arrival};
 use crate::device::Device;
-use crate::process;
+use crate::{observer, process};
 
 pub const TICK: Duration = Duration::from_millis(20);
 /// How long the job's exit may wait for the last flush.
@@ -66,6 +66,11 @@ pub fn launched() -> Option<Arc<Session>> {
         first.as_ref().map_or_else(Weak::new, Arc::downgrade)
     });
     session.upgrade()
+}
+
+/// If so, the descriptor stays open for the program that takes this one's place.
+pub fn is_launched_process() -> bool {
+    inherited_channel().map(std::mem::forget).is_some()
 }
 
 fn inherited_channel() -> Option<Channel> {
@@ -142,11 +147,7 @@ impl Session {
             notes: Mutex::default(),
         });
         let observed = Arc::clone(&session);
-        let observe = move || {
-            while observed.goes_on() {
-                thread::sleep(TICK)
-            }
-        };
+        let observe = move || observer::run(&observed);
         if process::without_signals(|| spawn(observe)) != Some(true) {
             let header = session.channel.header();
             header.refuse_observer("the job cannot start another thread; raise its limit");

@@ -13,7 +13,7 @@ use std::{env, thread};
 use rig::{Job, eventually};
 use tracer_store::event::{ApiCall, CallClass, DeviceEvent, Kernel, TransferKind};
 use tracer_store::names::Names;
-use tracer_user::sidecar::{Sidecar, State};
+use tracer_user::sidecar::{Orders, Sidecar, State};
 
 struct Programs {
     with_cupti: PathBuf,
@@ -480,5 +480,35 @@ fn the_sidecar_leaves_when_its_tracer_is_killed() {
     eventually(|| (job.ask("finalizes") == 1).then_some(()));
     job.await_no_sidecar_thread();
     assert_eq!(Capture::attach(job.pid).stop(), None);
+    job.finish();
+}
+
+#[test]
+fn cupti_is_paused_and_restarted_by_order() {
+    let mut job = Job::running(&[]);
+    let mut capture = Capture::new(Sidecar::inject(job.pid, Orders::default()).unwrap());
+    assert_eq!(capture.poll(), State::Paused { since_ns: 0 });
+    let mut paused_ns = 0;
+    for round in 1..=3 {
+        capture.sidecar.order(rig::DEVICE);
+        let live_ns = eventually(|| match capture.poll() {
+            State::Live { since_ns } => Some(since_ns),
+            _ => None,
+        });
+        assert!(live_ns > paused_ns);
+        job.tell("launch 10");
+        capture.sidecar.order(Orders::default());
+        paused_ns = eventually(|| match capture.poll() {
+            State::Paused { since_ns } => Some(since_ns),
+            _ => None,
+        });
+        assert!(paused_ns > live_ns);
+        job.tell("launch 7");
+        assert_eq!([job.ask("finalizes"), job.ask("cupti_active")], [round, 0]);
+    }
+    assert!(!capture.sidecar.has_left());
+    assert_eq!(capture.stop(), None);
+    capture.expect_kernels(30);
+    eventually(|| capture.sidecar.has_left().then_some(()));
     job.finish();
 }

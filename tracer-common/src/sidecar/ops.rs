@@ -20,10 +20,17 @@ pub mod kind {
     pub const ANNOTATION: u8 = 3;
     /// Then the span's key.
     pub const CLOSE: u8 = 4;
+    /// As `CLOSE`, for a span that an exception left.
+    pub const UNWOUND: u8 = 7;
     pub const PASS: u8 = 5;
-    /// Then the address, bytes, allocated and reserved bytes, and the device, or -1 for the host.
+    /// Then the address, bytes, allocated and reserved bytes, and the device, or [`super::HOST`].
+    /// The host's allocator gives no totals, and no size for a free.
     pub const ALLOCATION: u8 = 6;
+    /// Allocations and frees before this one may have gone unseen.
+    pub const MEMORY_GAP: u8 = 8;
 }
+
+pub const HOST: u64 = u64::MAX;
 
 /// Each input starts with a word that has one of these in its low byte, and a count from bit 16.
 pub mod input {

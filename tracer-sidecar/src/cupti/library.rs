@@ -15,10 +15,15 @@ pub struct Library {
     pub path: PathBuf,
 }
 
+// SAFETY: the loader's handles may be used from any thread.
+unsafe impl Send for Library {}
+// SAFETY: as above.
+unsafe impl Sync for Library {}
+
 impl Library {
-    fn open(path: &Path, flags: c_int) -> Option<Self> {
+    pub fn open(path: &Path, flags: c_int) -> Option<Self> {
         let name = CString::new(path.as_os_str().as_bytes()).ok()?;
-        // SAFETY: the name is a C string, and the library is NVIDIA's.
+        // SAFETY: the name is a C string, and the library is NVIDIA's or already loaded.
         let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | flags) };
         if handle.is_null() {
             // SAFETY: only clears this thread's message, which the job might take for its own.
@@ -28,6 +33,10 @@ impl Library {
             handle: NonNull::new(handle)?,
             path: path.into(),
         })
+    }
+
+    pub fn handle(&self) -> *mut c_void {
+        self.handle.as_ptr()
     }
 
     /// # Safety

@@ -15,7 +15,7 @@ use cudarc::cupti::sys::CUpti_ActivityKind as Kind;
 use self::api::{Api, Flush};
 use self::buffers::POOL;
 use self::forward::Forwarder;
-pub use self::library::cuda_is_initialised;
+pub use self::library::{Library, cuda_is_initialised};
 use self::subscription::Subscription;
 use crate::process;
 use crate::writer::Writer;

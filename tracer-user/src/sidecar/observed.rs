@@ -1,7 +1,7 @@
 //! Turns the observer's records into events. They come from the job, so they can be anything.
 
 use rustc_hash::FxHashMap;
-use tracer_common::sidecar::ops::{Queue, Tag, kind};
+use tracer_common::sidecar::ops::{HOST, Queue, Tag, kind};
 use tracer_store::event::{Allocation, Ending, HostEvent, Input, NameId, SpanKind, SpanToken, Tid};
 use tracer_store::names::Names;
 
@@ -9,6 +9,7 @@ use super::inputs;
 use crate::probes::operators::is_working;
 
 const BATCH_RECORDS: usize = 1 << 15;
+const MAX_HOST_BLOCKS: usize = 1 << 22;
 const MAX_OPEN_SPANS: usize = 1 << 20;
 /// What the job's names may cost the collector, each counted with its table entries.
 const MAX_NAME_BYTES: usize = 64 << 20;
@@ -45,6 +46,29 @@ struct Name {
     is_evaluation: bool,
 }
 
+/// The host memory that was allocated since the observer was last switched on, and is not yet free.
+#[derive(Default)]
+struct HostBlocks {
+    sizes: FxHashMap<u64, u64>,
+    total: u64,
+}
+
+impl HostBlocks {
+    /// Zero `bytes` frees the block. `None` for a block whose size is unknown.
+    fn change(&mut self, address: u64, bytes: u64) -> Option<i64> {
+        let freed = self.sizes.remove(&address);
+        self.total = self.total.wrapping_sub(freed.unwrap_or(0));
+        if bytes == 0 {
+            return freed.map(|bytes| (bytes as i64).wrapping_neg());
+        }
+        if self.sizes.len() < MAX_HOST_BLOCKS {
+            self.sizes.insert(address, bytes);
+            self.total = self.total.wrapping_add(bytes);
+        }
+        Some(bytes as i64)
+    }
+}
+
 #[derive(Default)]
 pub struct Spans {
     /// Records that made no sense.
@@ -56,6 +80,7 @@ pub struct Spans {
     open: FxHashMap<u64, (Tid, SpanToken)>,
     names: FxHashMap<Box<[u64]>, Name>,
     name_bytes: usize,
+    host_blocks: HostBlocks,
 }
 
 impl Spans {
@@ -134,20 +159,32 @@ impl Spans {
                 }
             }
             (kind::CLOSE, &[key]) => self.close(key, time_ns, Ending::Returned, out),
+            (kind::UNWOUND, &[key]) => self.close(key, time_ns, Ending::Unwound, out),
             (kind::PASS, []) => out.push(Observed::Pass { tid, time_ns }),
             (kind::ALLOCATION, &[address, bytes, allocated, reserved, device]) => {
-                let device = u32::try_from(device).ok();
+                let (bytes, device, allocated, reserved) = match device {
+                    HOST => match self.host_blocks.change(address, bytes) {
+                        Some(bytes) => (bytes, None, self.host_blocks.total, None),
+                        None => return Some(()),
+                    },
+                    _ => (
+                        bytes as i64,
+                        Some(device.try_into().ok()?),
+                        allocated,
+                        Some(reserved),
+                    ),
+                };
                 out.push(Observed::Allocation(Allocation {
                     tid,
                     time_ns,
                     device,
                     address,
-                    bytes: bytes as i64,
+                    bytes,
                     allocated_bytes: Some(allocated),
-                    // The host's allocator keeps no reserve.
-                    reserved_bytes: device.map(|_| reserved),
+                    reserved_bytes: reserved,
                 }));
             }
+            (kind::MEMORY_GAP, []) => self.host_blocks = HostBlocks::default(),
             _ => return None,
         }
         Some(())

@@ -1,0 +1,357 @@
+//! The observer in real PyTorch, against torch.profiler.
+
+#[allow(dead_code)]
+mod rig;
+
+use std::collections::HashMap;
+use std::env;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::Command;
+
+use rig::{Job, eventually};
+use tracer_store::event::{Allocation, Ending, HostEvent, Input, SpanKind, Tid};
+use tracer_store::names::Names;
+use tracer_user::sidecar::{Detail, OBSERVER_LOSS, Observed, Observer, Orders, Sidecar};
+
+const RELEASES: [&str; 3] = ["2.4.1", "2.11.0", "2.16.0"];
+const EVERYTHING: Detail = Detail {
+    every_op: true,
+    shapes: true,
+    memory: true,
+};
+
+fn orders(ops: bool, detail: Detail) -> Orders {
+    Orders {
+        device: false,
+        ops,
+        detail,
+    }
+}
+
+/// Starts Python through a shell, as a pyenv shim does.
+fn command(release: &str) -> Command {
+    let home_cache = || env::home_dir().unwrap().join(".cache/systrace");
+    let cache = env::var_os("SYSTRACE_CACHE").map_or_else(home_cache, PathBuf::from);
+    let mut command = Command::new("bash");
+    command
+        .args(["-c", r#"/bin/true; exec "$0" -B "$1""#])
+        .arg(cache.join(format!("torch-{release}/bin/python")))
+        .arg(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/tests/jobs/torch_job.py"
+        ));
+    command
+}
+
+#[derive(Debug)]
+struct Span {
+    tid: Tid,
+    name: String,
+    kind: SpanKind,
+    depth: usize,
+    inputs: Vec<Input>,
+    ending: Option<Ending>,
+}
+
+impl Span {
+    /// As the job prints torch.profiler's events.
+    fn row(&self) -> String {
+        let describe = |input: &Input| match input {
+            Input::Tensor { sizes, dtype } => (sizes.clone(), *dtype),
+            Input::Tensors(_) => (vec![], "TensorList"),
+            Input::Int(_) | Input::Scalar => (vec![], "Scalar"),
+            Input::Ints(_) => (vec![], "ScalarList"),
+            Input::Other => (vec![], ""),
+        };
+        let (shapes, dtypes): (Vec<_>, Vec<_>) = self.inputs.iter().map(describe).unzip();
+        format!("{} {} {shapes:?} {dtypes:?}", self.depth, self.name)
+    }
+}
+
+#[derive(Default)]
+struct Seen {
+    spans: Vec<Span>,
+    passes: usize,
+    allocations: Vec<Allocation>,
+}
+
+impl Seen {
+    fn named(&self, name: &str) -> Vec<&Span> {
+        self.spans.iter().filter(|span| span.name == name).collect()
+    }
+}
+
+struct Capture {
+    job: Job,
+    sidecar: Sidecar,
+    names: Names,
+}
+
+impl Capture {
+    fn launch(mut command: Command, detail: Detail) -> Self {
+        let mut sidecar = Sidecar::for_launch(&mut command, orders(false, detail), true).unwrap();
+        let mut job = Job::spawn(&mut command);
+        sidecar.launched(job.pid);
+        assert_eq!(job.line(), "ready");
+        let mut capture = Self {
+            job,
+            sidecar,
+            names: Names::default(),
+        };
+        assert_eq!(capture.sidecar.observer(), Observer::Off { since_ns: 0 });
+        capture.switch(true);
+        capture
+    }
+
+    #[track_caller]
+    fn switch(&mut self, on: bool) {
+        self.sidecar.order(orders(on, Detail::default()));
+        eventually(|| match self.sidecar.observer() {
+            Observer::Unavailable(reason) => panic!("{reason}"),
+            state => (matches!(state, Observer::On { .. }) == on).then_some(()),
+        });
+    }
+
+    #[track_caller]
+    fn ask(&mut self, line: &str) -> String {
+        writeln!(self.job.child.stdin.as_ref().unwrap(), "{line}").unwrap();
+        let answer = self.job.line();
+        assert!(!answer.is_empty(), "the job died");
+        answer
+    }
+
+    #[track_caller]
+    fn observe(&mut self, line: &str) -> Seen {
+        self.ask(line);
+        self.drain()
+    }
+
+    fn drain(&mut self) -> Seen {
+        let (mut events, mut seen) = (Vec::new(), Seen::default());
+        while self.sidecar.drain_ops(&mut self.names, &mut events) {}
+        let mut stacks = HashMap::<_, Vec<_>>::new();
+        for event in events {
+            match event {
+                Observed::Event(HostEvent::Open {
+                    tid,
+                    token,
+                    kind,
+                    name,
+                    ..
+                }) => {
+                    let stack = stacks.entry(tid).or_default();
+                    let (name, depth) = (self.names.get(name).into(), stack.len());
+                    stack.push((token, seen.spans.len()));
+                    seen.spans.push(Span {
+                        tid,
+                        name,
+                        kind,
+                        depth,
+                        inputs: vec![],
+                        ending: None,
+                    });
+                }
+                Observed::Event(HostEvent::Close {
+                    tid, token, ending, ..
+                }) => {
+                    if let Some((innermost, index)) = stacks.entry(tid).or_default().pop() {
+                        assert_eq!(innermost, token);
+                        seen.spans[index].ending = Some(ending);
+                    }
+                }
+                Observed::Event(other) => panic!("{other:?}"),
+                Observed::Inputs { inputs, .. } => seen.spans.last_mut().unwrap().inputs = inputs,
+                Observed::Allocation(allocation) => seen.allocations.push(allocation),
+                Observed::Pass { .. } => seen.passes += 1,
+            }
+        }
+        seen
+    }
+
+    fn await_departure(&mut self) {
+        eventually(|| {
+            self.drain();
+            self.sidecar.has_left().then_some(())
+        });
+    }
+
+    #[track_caller]
+    fn finish(mut self) {
+        self.job.child.stdin.take();
+        self.job.expect_success();
+        self.await_departure();
+        assert_eq!(self.sidecar.take_losses(), []);
+    }
+}
+
+#[test]
+fn every_release_gives_what_torch_profiler_gives() {
+    for release in RELEASES {
+        let mut capture = Capture::launch(command(release), EVERYTHING);
+        let seen = capture.observe("step");
+        assert_eq!(
+            seen.passes, 1,
+            "the checkpoint's pass lies within the other"
+        );
+        assert!(
+            seen.spans
+                .iter()
+                .all(|span| span.ending == Some(Ending::Returned))
+        );
+        for (name, kind) in [
+            ("step", SpanKind::Annotation),
+            ("aten::view", SpanKind::Op),
+            ("SumBackward0", SpanKind::Autograd),
+            (
+                "autograd::engine::evaluate_function: SumBackward0",
+                SpanKind::Autograd,
+            ),
+        ] {
+            assert_eq!(seen.named(name)[0].kind, kind);
+        }
+        let tensors = Input::Tensors(vec![vec![2, 3, 8]; 2]);
+        assert!(
+            seen.named("aten::cat")
+                .iter()
+                .any(|cat| cat.inputs == [tensors.clone(), Input::Int(0)])
+        );
+
+        let thrown = capture.observe("throw");
+        assert_eq!(thrown.named("aten::mm")[0].ending, Some(Ending::Unwound));
+
+        let ranges = capture.observe("ranges");
+        let outline = ranges
+            .spans
+            .iter()
+            .map(|span| (span.depth, &*span.name, span.ending));
+        let ended = Some(Ending::Returned);
+        let expected = [
+            (0, "outer", ended),
+            (1, "inner", ended),
+            (2, "aten::ones", ended),
+        ];
+        assert_eq!(outline.take(3).collect::<Vec<_>>(), expected, "{release}");
+
+        let address: u64 = capture.ask("allocate").parse().unwrap();
+        let blocks = capture.drain().allocations;
+        let blocks: Vec<_> = blocks
+            .iter()
+            .map(|it| (it.device, it.address, it.bytes))
+            .collect();
+        assert_eq!(
+            blocks,
+            [(None, address, 4936), (None, address, -4936)],
+            "{release}"
+        );
+
+        capture.switch(false);
+        let expected = capture.ask("profiled");
+        let after = capture.drain();
+        assert!(after.spans.is_empty() && after.allocations.is_empty());
+        let expected: Vec<_> = expected.split(';').collect();
+        assert!(expected.len() > 300);
+        for (span, expected) in seen.spans.iter().zip(&expected) {
+            assert_eq!(span.row(), *expected, "{release}");
+        }
+        assert_eq!(seen.spans.len(), expected.len());
+        capture.finish();
+    }
+}
+
+#[test]
+fn a_launched_job_may_fork_start_threads_fill_the_ring_and_exec() {
+    let mut command = command("2.11.0");
+    command.env("LD_PRELOAD", "libm.so.6");
+    let mut capture = Capture::launch(command, Detail::default());
+    assert_eq!(capture.ask("preload"), "[libm.so.6]");
+
+    let seen = capture.observe("step");
+    assert_eq!(seen.passes, 1);
+    assert!(
+        seen.spans
+            .iter()
+            .all(|span| span.kind != SpanKind::Autograd && span.inputs.is_empty())
+    );
+    assert!(seen.named("aten::view").is_empty() && seen.allocations.is_empty());
+    for name in ["step", "aten::addmm", "aten::_local_scalar_dense"] {
+        assert!(!seen.named(name).is_empty(), "{name}");
+    }
+
+    assert_eq!(capture.ask("fork"), "0");
+    assert!(capture.drain().spans.is_empty());
+    let seen = capture.observe("threads");
+    let sines = seen.named("aten::sin");
+    assert_eq!(sines.len(), 2000);
+    assert_eq!(
+        sines.iter().filter(|span| span.tid == sines[0].tid).count(),
+        500
+    );
+
+    capture.ask("hold");
+    capture.switch(false);
+    assert_eq!(
+        capture.observe("release").named("held")[0].ending,
+        Some(Ending::Returned)
+    );
+    capture.switch(true);
+
+    let seen = capture.observe("flood");
+    assert!(
+        seen.spans
+            .iter()
+            .all(|span| span.ending == Some(Ending::Returned))
+    );
+    let lost = 40_000 - seen.spans.len() as u64;
+    assert_eq!(capture.sidecar.take_losses(), [(OBSERVER_LOSS, lost)]);
+
+    assert_eq!(capture.ask("replace"), "ready");
+    capture.drain();
+    assert_eq!(capture.observe("step").named("step").len(), 1);
+    capture.finish();
+}
+
+#[test]
+fn captures_come_and_go_in_a_busy_job() {
+    let mut job = Job::spawn(&mut command("2.11.0"));
+    assert_eq!(job.line(), "ready");
+    let inject = |pid| Sidecar::inject(pid, orders(false, EVERYTHING)).unwrap();
+    let mut capture = Capture {
+        sidecar: inject(job.pid),
+        job,
+        names: Names::default(),
+    };
+    capture.ask("keep_working");
+    for _ in 0..5 {
+        for _ in 0..3 {
+            capture.switch(true);
+            eventually(|| (!capture.drain().named("aten::sin").is_empty()).then_some(()));
+            capture.switch(false);
+        }
+        capture.switch(true);
+        capture.sidecar.stop();
+        capture.await_departure();
+        assert_eq!(capture.sidecar.take_losses(), []);
+        capture.sidecar = inject(capture.job.pid);
+    }
+    capture.switch(true);
+    capture.finish();
+}
+
+#[test]
+fn an_unknown_libtorch_is_refused_before_it_is_needed() {
+    let flags = ["-shared", "-fPIC", "-Wl,-soname,libtorch_cpu.so"];
+    let library = rig::compile("strange_torch.c", "libtorch_cpu.so", &flags);
+    let mut command = Command::new("cat");
+    command.env("LD_PRELOAD", library);
+    let mut sidecar = Sidecar::for_launch(&mut command, Orders::default(), true).unwrap();
+    let mut job = Job::spawn(&mut command);
+    sidecar.launched(job.pid);
+    let reason = eventually(|| match sidecar.observer() {
+        Observer::Unavailable(reason) => Some(reason),
+        _ => None,
+    });
+    assert!(reason.contains("addGlobalCallback"), "{reason}");
+    job.child.stdin.take();
+    job.expect_success();
+}
