@@ -37,7 +37,12 @@ def profiled():
         if event.correlation_id() == 0 or not (rows or event.name() == "step"):
             continue
         ends = [end for end in ends if end > event.start_ns()]
-        rows.append(f"{len(ends)} {event.name()} {event.shapes()} {event.dtypes()}")
+        shapes, dtypes = event.shapes(), event.dtypes()
+        if event.name() == "CheckpointFunction":
+            # PyTorch passes a Python function's other arguments only to its own profiler.
+            tensors = [index for index, dtype in enumerate(dtypes) if dtype == "float"]
+            shapes, dtypes = [shapes[i] for i in tensors], [dtypes[i] for i in tensors]
+        rows.append(f"{len(ends)} {event.name()} {shapes} {dtypes}")
         ends.append(event.start_ns() + event.duration_ns())
     return ";".join(rows).replace("'", '"')
 
