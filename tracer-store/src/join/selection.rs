@@ -15,7 +15,8 @@ pub enum Selection {
     /// Those that start in these times, which count from the start of step 0, or of the capture if
     /// the job shows no steps.
     Durations(Vec<Range<i64>>),
-    /// All device activity, and the ops of the steps that [`Source::Ops`] wholly covers.
+    /// The ops of the steps that [`Source::Ops`] wholly covers, and the device activity of all but
+    /// the steps in which [`Source::Cupti`] started or stopped.
     WholeSteps,
 }
 
@@ -32,6 +33,8 @@ pub struct Selector {
     selection: Option<Selection>,
     /// In order, and apart.
     windows: Vec<Window>,
+    /// The steps in which CUPTI started or stopped, in order.
+    split_steps: Vec<Range<i64>>,
     step_start_ns: Option<i64>,
 }
 
@@ -87,7 +90,15 @@ impl Selector {
                         add(windows, range.start.max(time_ns)..range.end);
                     }
                 }
-                (Selection::WholeSteps, Some(start_ns)) => add_probed(windows, start_ns..time_ns),
+                (Selection::WholeSteps, Some(start_ns)) => {
+                    add_probed(windows, start_ns..time_ns);
+                    let is_live = |time_ns| coverage.covers(Source::Cupti, time_ns, time_ns);
+                    if (is_live(start_ns) || is_live(time_ns))
+                        && !coverage.covers(Source::Cupti, start_ns, time_ns)
+                    {
+                        self.split_steps.push(start_ns..time_ns);
+                    }
+                }
                 _ => {}
             }
         }
@@ -120,7 +131,15 @@ impl Selector {
     /// If a call at `time_ns` is kept, since when all calls have been.
     pub fn keeps_calls_since(&self, time_ns: i64) -> Option<i64> {
         if !self.is_on() || self.is_whole_steps() {
-            return Some(0);
+            let next = self.split_steps.partition_point(|step| step.end <= time_ns);
+            let is_split = self
+                .split_steps
+                .get(next)
+                .is_some_and(|step| step.start <= time_ns);
+            let since_ns = next
+                .checked_sub(1)
+                .map_or(0, |last| self.split_steps[last].end);
+            return (!is_split).then_some(since_ns);
         }
         self.window_at(time_ns).map(|window| window.host.start)
     }
@@ -144,7 +163,20 @@ impl Selector {
         }
         let host = || self.windows.iter().map(|window| window.host.clone());
         coverage.select(Source::Ops, host().collect());
-        if !self.is_whole_steps() {
+        if self.is_whole_steps() {
+            let starts = [0]
+                .into_iter()
+                .chain(self.split_steps.iter().map(|step| step.end));
+            let ends = self
+                .split_steps
+                .iter()
+                .map(|step| step.start)
+                .chain([NEVER]);
+            coverage.select(
+                Source::Cupti,
+                starts.zip(ends).map(|(start, end)| start..end).collect(),
+            );
+        } else {
             coverage.select(Source::CudaCalls, host().collect());
             let mut end_ns = 0;
             let device = self.windows.iter().map(|window| {
