@@ -10,9 +10,9 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use rig::{Job, eventually};
-use tracer_store::event::{Allocation, Ending, HostEvent, Input, SpanKind, Tid};
+use tracer_store::event::{Allocation, DeviceEvent, Ending, HostEvent, Input, SpanKind, Tid};
 use tracer_store::names::Names;
-use tracer_user::sidecar::{Detail, OBSERVER_LOSS, Observed, Observer, Orders, Sidecar};
+use tracer_user::sidecar::{Detail, OBSERVER_LOSS, Observed, Observer, Orders, Sidecar, State};
 
 const RELEASES: [&str; 3] = ["2.4.1", "2.11.0", "2.16.0"];
 const EVERYTHING: Detail = Detail {
@@ -354,4 +354,56 @@ fn an_unknown_libtorch_is_refused_before_it_is_needed() {
     assert!(reason.contains("addGlobalCallback"), "{reason}");
     job.child.stdin.take();
     job.expect_success();
+}
+
+#[test]
+fn device_memory_and_kernels_come_beside_the_operators() {
+    let shell = command("2.11.0");
+    let [.., python, job] = shell.get_args().collect::<Vec<_>>()[..] else {
+        unreachable!()
+    };
+    let mut command = Command::new(python);
+    let simulator = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/sim-gpu/simgpu.py");
+    command
+        .args(["-B", simulator, "--"])
+        .arg(python)
+        .arg("-B")
+        .arg(job);
+    let mut capture = Capture::launch(command, EVERYTHING);
+    capture.sidecar.order(Orders {
+        device: true,
+        ..orders(true, EVERYTHING)
+    });
+    capture.ask("allocate_on_device");
+    eventually(|| matches!(capture.sidecar.state(), State::Live { .. }).then_some(()));
+    capture.drain();
+
+    let address: u64 = capture.ask("allocate_on_device").parse().unwrap();
+    let seen = capture.drain();
+    assert_eq!(seen.named("aten::fill_").len(), 1);
+    let blocks = seen.allocations.iter().filter(|it| it.device == Some(0));
+    let blocks: Vec<_> = blocks
+        .map(|it| (it.address, it.bytes, it.allocated_bytes, it.reserved_bytes))
+        .collect();
+    let reserved = Some(2 << 20);
+    assert_eq!(
+        blocks,
+        [
+            (address, 4096, Some(4096), reserved),
+            (address, -4096, Some(0), reserved)
+        ]
+    );
+
+    capture.sidecar.stop();
+    let mut events = Vec::new();
+    eventually(|| {
+        capture.sidecar.drain(&mut capture.names, &mut events);
+        capture.sidecar.has_left().then_some(())
+    });
+    assert!(
+        events
+            .iter()
+            .any(|event| matches!(event, DeviceEvent::Kernel(_)))
+    );
+    capture.finish();
 }

@@ -108,6 +108,10 @@ def allocate():
     return torch.empty(1234).data_ptr()
 
 
+def allocate_on_device():
+    return torch.ones(1024, device="cuda").data_ptr()
+
+
 def preload():
     return os.popen('echo "[$LD_PRELOAD]"').read().strip()
 
