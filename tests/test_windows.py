@@ -56,17 +56,19 @@ def test_a_schedule_means_what_the_profilers_does(settings, cpu_job, trace):
 def test_durations(cpu_job, trace):
     cpu_job.load("eager.mlp")
     record_until_it_ends(cpu_job, trace, "--durations", "0.5-1s, 2s - 2.5")
-    steps = trace.rows("SELECT start_ns, start_ns + dur_ns, probed FROM steps ORDER BY step")
-    zero = steps[0][0]
+    steps = trace.rows("SELECT step, start_ns, start_ns + dur_ns, probed FROM steps ORDER BY step")
+    zero = steps[0][1]
     windows = [(zero + start * 10**6, zero + (start + 500) * 10**6) for start in (500, 2000)]
-    # A step that straddles an edge may go either way.
-    for start, end, probed in steps:
+    ops = Counter(trace.column("SELECT step FROM ops"))
+    # A step that straddles an edge may be there in part.
+    for step, start, end, probed in steps:
         if any(opens <= start and end <= closes for opens, closes in windows):
             assert probed
         if all(end < opens or closes < start for opens, closes in windows):
-            assert not probed
+            assert not probed and not ops[step]
+    assert {ops[step] for step, *_, probed in steps if probed} == {max(ops.values())}
     assert trace.count(f"steps WHERE probed AND start_ns > {windows[0][1]}") > 0
-    assert_holds_only(trace, trace.column("SELECT step FROM steps WHERE probed ORDER BY step"))
+    assert trace.losses() == []
 
 
 @pytest.mark.parametrize(
