@@ -1,5 +1,7 @@
 """`minimal` leaves the ops out, and the observer gives what the probes give at `standard`."""
 
+from collections import Counter
+
 from harness import gpu, systrace
 from harness.trace import times
 
@@ -23,7 +25,10 @@ def test_the_observer_sees_the_working_ops(traced_job, reference_job, trace):
     reference_job.load("eager.broad_mix")
     traced_job.load("eager.broad_mix")
     log = systrace.record(traced_job, trace, ITERATIONS, "--ops", "observer")
-    assert trace.paths(log) == times(ITERATIONS, reference_job.profile(1).paths())
+    # A process group opens its range for an observer, but not for the probes.
+    expected = times(ITERATIONS, reference_job.profile(1).paths() + Counter([("gloo:all_reduce",)]))
+    paths = trace.paths(log)
+    assert (paths - expected, expected - paths) == ({}, {})
     # The probes would have given this row.
     assert trace.count("ops WHERE name = 'backward'") == 0
     assert trace.count("steps WHERE probed") >= ITERATIONS - 1

@@ -34,8 +34,7 @@ def is_annotation(event):
 
 def is_range(event):
     """Whether an observer other than torch.profiler's can see it too."""
-    is_op = event["cat"] == "cpu_op" and event["name"] not in PROFILER_ONLY
-    return is_op or is_annotation(event)
+    return event["cat"] in ("cpu_op", "user_annotation") and event["name"] not in PROFILER_ONLY
 
 
 def function_name(kernel):
