@@ -1,5 +1,7 @@
 """At `full`, systrace sees every range that torch.profiler sees, with the same inputs."""
 
+from collections import Counter
+
 import pytest
 from harness import systrace
 from harness.trace import Trace, during, times
@@ -18,6 +20,11 @@ def views(request, traced_job, reference_job, tmp_path_factory):
 
 def assert_same(ours, theirs):
     assert theirs
+    # gloo's own thread opens this range, and torch.profiler does not always follow it there.
+    ours, theirs = (
+        Counter({key: count for key, count in each.items() if key[0] != "gloo:all_reduce"})
+        for each in (ours, theirs)
+    )
     assert {"extra": ours - theirs, "missing": theirs - ours} == {"extra": {}, "missing": {}}
 
 

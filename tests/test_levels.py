@@ -28,6 +28,8 @@ def test_the_observer_sees_the_working_ops(traced_job, reference_job, trace):
     # A process group opens its range for an observer, but not for the probes.
     expected = times(ITERATIONS, reference_job.profile(1).paths() + Counter([("gloo:all_reduce",)]))
     paths = trace.paths(log)
+    # The observer cannot tell the CPU's scalar reads, which are skipped, from the GPU's.
+    paths = Counter({path: n for path, n in paths.items() if "_local_scalar_dense" not in path[-1]})
     assert (paths - expected, expected - paths) == ({}, {})
     # The probes would have given this row.
     assert trace.count("ops WHERE name = 'backward'") == 0

@@ -363,6 +363,9 @@ impl<'a> Session<'a> {
         }
         let no_ops = match self.options.level {
             Level::Minimal => "--level minimal records no operators",
+            _ if self.host.recording == Recording::Observer && self.device.has_torch => {
+                "the observer did not start: launch Python itself, or attach with --pid"
+            }
             _ => "the job has not loaded libtorch",
         };
         for (source, note) in [
