@@ -99,10 +99,10 @@ fn key(depth: u32) -> u64 {
 }
 
 unsafe extern "C" fn push(name: *const c_char) -> c_int {
-    // SAFETY: the job passes a C string.
     let name = if name.is_null() {
         UNNAMED
     } else {
+        // SAFETY: the job passes a C string.
         unsafe { CStr::from_ptr(name) }
     };
     systrace_range_push(name.as_ptr());
@@ -155,10 +155,10 @@ unsafe extern "C" fn push_in_domain(_: *const c_void, attributes: *const Attribu
 
 /// NVTX has no call that gives a registered string up.
 unsafe extern "C" fn register(_: *const c_void, text: *const c_char) -> *const c_char {
-    // SAFETY: the job passes a C string.
     if text.is_null() {
         text
     } else {
+        // SAFETY: the job passes a C string.
         unsafe { libc::strdup(text) }
     }
 }

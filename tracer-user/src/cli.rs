@@ -30,7 +30,9 @@ Examples:
 
 impl Cli {
     pub fn into_command(self) -> Command {
-        let command = self.command.or(self.record.map(Command::Record));
+        let command = self
+            .command
+            .or(self.record.map(Box::new).map(Command::Record));
         command.expect("clap requires a subcommand or the arguments of record")
     }
 }
@@ -38,7 +40,7 @@ impl Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Capture a job (the default)
-    Record(Record),
+    Record(Box<Record>),
     /// Run a SQL query on a trace
     Sql {
         /// The trace's folder

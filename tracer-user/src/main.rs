@@ -27,7 +27,7 @@ fn main() -> ExitCode {
         Err(help) => help.exit(),
     };
     match command {
-        Command::Record(arguments) => record(arguments).unwrap_or_else(|error| fail(&error)),
+        Command::Record(arguments) => record(&arguments).unwrap_or_else(|error| fail(&error)),
         Command::Sql {
             trace,
             query,
@@ -60,7 +60,7 @@ fn fail(error: &anyhow::Error) -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn record(arguments: Record) -> Result<ExitCode> {
+fn record(arguments: &Record) -> Result<ExitCode> {
     if arguments.verbose && log::set_logger(&ProbeLog).is_ok() {
         log::set_max_level(log::LevelFilter::Debug);
     }
