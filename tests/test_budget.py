@@ -16,8 +16,7 @@ def steps(gpu_job, gpu_profile, tmp_path_factory):
     gpu_job.load("device.train_with_odd_steps")
     gpu_job.spin()
     with systrace.attach(gpu_job.pid, trace, "--budget", "5%", "--baseline", "500ms"):
-        inferred = "SELECT count(DISTINCT step) FROM kernels WHERE op_inferred"
-        wait_until(lambda: trace.value(inferred) >= 100, "names have been inferred")
+        wait_until(lambda: trace.count("steps") >= 1000, "there are steps enough")
     gpu_job.run(1)
     assert trace.losses() == []
 
