@@ -21,6 +21,8 @@ pub struct Device {
     collection: Option<Collection>,
     has_started: bool,
     is_unavailable: bool,
+    /// It was ordered off, but could not have come back.
+    is_kept_on: bool,
 }
 
 impl Device {
@@ -30,6 +32,7 @@ impl Device {
             collection: None,
             has_started: false,
             is_unavailable: false,
+            is_kept_on: false,
         }
     }
 
@@ -85,6 +88,12 @@ impl Device {
     }
 
     fn pause(&mut self) -> Result<(), String> {
+        if self.collection.as_ref().is_some_and(|it| !it.can_restart()) {
+            if !std::mem::replace(&mut self.is_kept_on, true) {
+                self.session.note("the CUPTI of CUDA 11 cannot be restarted, so it was on throughout, at its usual cost");
+            }
+            return Ok(());
+        }
         let since_ns = process::now_ns();
         match self.leave() {
             // Starting again would take CUPTI from the rival.

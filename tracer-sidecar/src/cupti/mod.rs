@@ -84,6 +84,10 @@ impl Collection {
         }
     }
 
+    pub fn can_restart(&self) -> bool {
+        !self.api.is_cuda_11
+    }
+
     fn enable(&self) -> Result<(), String> {
         self.api.use_system_thread_ids()?;
         self.api

@@ -1,6 +1,7 @@
 //! The sidecar's side of a capture: brings it in, gives it orders, and passes its records on.
 
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use tracer_store::Source;
@@ -11,6 +12,8 @@ use super::ledger::Ledger;
 use crate::sidecar::{OBSERVER_LOSS, Observed, Observer, Orders, Sidecar, State};
 
 const LOSS_SOURCE: &str = "cupti";
+const OBSERVER_START_LIMIT: Duration = Duration::from_secs(30);
+const NO_OBSERVER: &str = "the observer did not start: launch Python itself, or attach with --pid";
 const CLOCK_STEP_NS: u64 = 100_000;
 
 enum Stage {
@@ -26,7 +29,10 @@ pub struct Device {
     orders: Orders,
     /// As of the last poll.
     state: State,
-    is_observer_off: bool,
+    /// Since when the observer has been due, and not on.
+    awaited_since: Option<Instant>,
+    /// Why the sidecar could not enter, until the job turns out to need it for CUDA.
+    refusal: Option<String>,
     events: Vec<DeviceEvent>,
     observed: Vec<Observed>,
     stopping: bool,
@@ -59,7 +65,8 @@ impl Device {
             stage,
             orders,
             state: State::Waiting,
-            is_observer_off: true,
+            awaited_since: None,
+            refusal: None,
             events: Vec::new(),
             observed: Vec::new(),
             stopping: false,
@@ -86,14 +93,28 @@ impl Device {
 
     /// Whether something that was ordered is on its way, and worth waiting for.
     pub fn is_starting(&self) -> bool {
+        let awaits_observer = self
+            .awaited_since
+            .is_some_and(|it| it.elapsed() < OBSERVER_START_LIMIT);
         match self.stage {
             Stage::Injecting(_) => true,
-            Stage::Connected(_) => {
-                self.orders.device && matches!(self.state, State::Starting | State::Paused { .. })
-                    || self.orders.ops && self.has_torch && self.is_observer_off
-            }
+            Stage::Connected(_) => awaits_observer || self.is_cupti_starting(),
             Stage::Outside | Stage::Over => false,
         }
+    }
+
+    /// Whether CUPTI is on its way for the first time.
+    pub fn is_cupti_joining(&self) -> bool {
+        self.first_live_ns.is_none() && self.is_cupti_starting()
+    }
+
+    fn is_cupti_starting(&self) -> bool {
+        self.orders.device
+            && match self.stage {
+                Stage::Injecting(_) => self.has_driver,
+                Stage::Connected(_) => matches!(self.state, State::Starting | State::Paused { .. }),
+                Stage::Outside | Stage::Over => false,
+            }
     }
 
     /// Whether CUPTI is on, unless it is on its way in or out.
@@ -121,6 +142,9 @@ impl Device {
     /// Returns whether more records may be waiting.
     pub fn poll(&mut self, ledger: &mut Ledger, host: &mut Host) -> bool {
         self.finish_injection(ledger, host);
+        if let Some(refusal) = self.refusal.take_if(|_| self.has_driver) {
+            ledger.warn(Source::Cupti, &format!("no device activity: {refusal}"));
+        }
         let now_ns = ledger.clock.now();
         let Stage::Connected(sidecar) = &mut self.stage else {
             self.observed_ns = now_ns;
@@ -132,6 +156,9 @@ impl Device {
         sidecar.drain(ledger.recorder.names(), &mut self.events);
         for (reason, count) in sidecar.take_losses() {
             let source = if reason == OBSERVER_LOSS {
+                // Drops happen at the ring's far end, so any time since it was last empty.
+                ledger.missed(&[Source::Ops], self.observed_ns..now_ns);
+                sidecar.forget_host_blocks();
                 "observer"
             } else {
                 LOSS_SOURCE
@@ -139,7 +166,17 @@ impl Device {
             ledger.recorder.lost(source, reason, count);
         }
 
-        self.is_observer_off = matches!(observer, Observer::Off { .. });
+        let paused_ns = sidecar.paused_ns();
+        let is_awaited =
+            self.orders.ops && self.has_torch && matches!(observer, Observer::Off { .. });
+        self.awaited_since = is_awaited.then(|| self.awaited_since.unwrap_or_else(Instant::now));
+        let observer = match self.awaited_since {
+            _ if self.stopping => observer,
+            Some(since) if since.elapsed() > OBSERVER_START_LIMIT => {
+                Observer::Unavailable(NO_OBSERVER.into())
+            }
+            _ => observer,
+        };
         host.follow(observer, ledger);
         self.observed
             .drain(..)
@@ -147,22 +184,29 @@ impl Device {
         if !more {
             self.observed_ns = now_ns;
         }
-        self.follow(state, ledger, host);
+        self.follow(state, paused_ns, ledger, host);
         let more = more || !self.events.is_empty();
         self.pass_on_events(ledger, host);
         if has_left && !more {
             self.stage = Stage::Over;
+            host.follow(Observer::Off { since_ns: now_ns }, ledger);
         }
         more
     }
 
-    fn follow(&mut self, state: State, ledger: &mut Ledger, host: &Host) {
+    fn follow(&mut self, state: State, paused_ns: i64, ledger: &mut Ledger, host: &Host) {
         if state == self.state {
             return;
         }
         // Without probes on them, calls are known through CUPTI alone.
         let both = [Source::Cupti, Source::CudaCalls];
         let sources = &both[..1 + usize::from(host.recording != Recording::Probes)];
+        // A short pause can come and go between two looks.
+        if matches!(self.state, State::Live { since_ns } if since_ns < paused_ns) {
+            sources
+                .iter()
+                .for_each(|&source| ledger.ended(source, paused_ns));
+        }
         let until_ns = match &state {
             State::Live { since_ns } => {
                 self.first_live_ns.get_or_insert(*since_ns);
@@ -222,9 +266,7 @@ impl Device {
                 {
                     Ok(sidecar) => Stage::Connected(Box::new(sidecar)),
                     Err(error) => {
-                        if self.has_driver {
-                            ledger.warn(Source::Cupti, &format!("no device activity: {error:#}"));
-                        }
+                        self.refusal = Some(format!("{error:#}"));
                         host.follow(
                             Observer::Unavailable(format!("no observer: {error:#}")),
                             ledger,

@@ -361,7 +361,7 @@ impl Host {
                 })?;
             (watermark_ns, more) = (watermark_ns.min(drained.watermark_ns), drained.more);
             if let Some(gap) = drained.gap.filter(|_| self.router.as_rows) {
-                ledger.probes_missed(gap);
+                ledger.missed(&[Source::Ops, Source::CudaCalls], gap);
             }
         }
         self.watermark_ns = self.watermark_ns.max(watermark_ns);

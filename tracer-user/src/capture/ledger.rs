@@ -48,9 +48,9 @@ impl Ledger {
         }
     }
 
-    /// Takes a stretch out of the probes' intervals, so that no step in it counts as probed.
-    pub fn probes_missed(&mut self, gap: Range<i64>) {
-        for source in [Source::Ops, Source::CudaCalls] {
+    /// Takes a stretch out of these sources' intervals, so that no step in it counts as probed.
+    pub fn missed(&mut self, sources: &[Source], gap: Range<i64>) {
+        for &source in sources {
             if self.live.contains(&source) {
                 // Spans are given up at the gap's start, which must not pass for a step's end.
                 self.recorder.source_ended(source, gap.start - 1);

@@ -95,6 +95,11 @@ pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> 
         .get_envs()
         .find(|(name, _)| *name == "NVTX_INJECTION64_PATH");
     let nvtx = nvtx.and_then(|(_, path)| File::open(path?).ok());
+    if options.inject && nvtx.is_none() && options.level != Level::Minimal {
+        say(
+            "warning: NVTX_INJECTION64_PATH is set, so NVTX ranges go to that tool: unset it to record them",
+        );
+    }
     let child = command.spawn().map_err(|error| {
         anyhow!(
             "cannot run {}: {error}. Check its path, as sudo resets PATH",
@@ -123,11 +128,9 @@ pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> 
             return session.finish();
         }
         session.discard();
-        let reason = why_no_probes.unwrap_or(
-            "it did not load libtorch or use CUDA. Its children are not followed, so launch \
-             Python itself, or attach to a worker with --pid"
-                .into(),
-        );
+        let reason = "it did not load libtorch or use CUDA. Its children are not followed, so \
+            launch Python itself, or attach to a worker with --pid";
+        let reason = why_no_probes.filter(|_| !ops).unwrap_or(reason.into());
         bail!("nothing was recorded from {}: {reason}", program.display())
     });
     Ok(Launched { child, capture })

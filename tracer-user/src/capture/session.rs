@@ -177,7 +177,7 @@ impl<'a> Session<'a> {
         self.ledger.recorder.end(end_ns);
         self.host.end(end_ns);
         self.stopwatch.end(end_ns);
-        if self.device.is_starting() && self.device.first_live_ns.is_none() {
+        if self.device.is_cupti_joining() {
             let note = "the capture ended while CUPTI was starting: capture for longer";
             self.ledger.warn(Source::Cupti, note);
         }
@@ -287,7 +287,7 @@ impl<'a> Session<'a> {
         self.ledger
             .console
             .progress(elapsed, &self.ledger.recorder.progress());
-        let is_joining = self.device.is_starting() && self.device.first_live_ns.is_none();
+        let is_joining = self.device.is_cupti_joining();
         let grace = if is_joining {
             CUPTI_START_LIMIT
         } else {

@@ -9,9 +9,10 @@ type List = LazyLock<FxHashSet<&'static str>>;
 static SKIPPED: List = LazyLock::new(|| names(include_str!("skipped_ops.txt")));
 static COMMON: List = LazyLock::new(|| names(include_str!("common_ops.txt")));
 
-/// Whether the operator may do work of its own. An unknown one may.
+/// Whether the operator may do work of its own. An unknown one may, but a range with no
+/// namespace, such as an `autograd.Function`'s, is no operator.
 pub fn is_working(name: &str) -> bool {
-    !SKIPPED.contains(name)
+    name.contains("::") && !SKIPPED.contains(name)
 }
 
 /// Whether the operator is probed where each site needs a link of its own.

@@ -229,6 +229,18 @@ impl Sidecar {
         }
     }
 
+    /// When CUPTI was last paused, or zero.
+    pub fn paused_ns(&self) -> i64 {
+        self.channel
+            .header()
+            .paused_since_ns
+            .load(Ordering::Relaxed)
+    }
+
+    pub fn forget_host_blocks(&mut self) {
+        self.spans.forget_host_blocks();
+    }
+
     /// Appends what the observer has seen, timed by `CLOCK_MONOTONIC`. True if more is waiting.
     pub fn drain_ops(&mut self, recorder_names: &mut Names, out: &mut Vec<Observed>) -> bool {
         self.spans.drain(self.channel.ops(), recorder_names, out)

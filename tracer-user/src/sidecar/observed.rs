@@ -91,6 +91,11 @@ impl Spans {
         }
     }
 
+    /// Call when records were dropped, since frees may have been among them.
+    pub fn forget_host_blocks(&mut self) {
+        self.host_blocks = HostBlocks::default();
+    }
+
     pub fn is_waiting(&self, queue: &Queue) -> bool {
         queue.has_record(self.position)
     }
