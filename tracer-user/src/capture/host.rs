@@ -1,15 +1,14 @@
 //! The host side of a capture: steps always, and operators through the probes or the observer.
 
-use std::ops::Range;
-
 use anyhow::{Context, Result};
 use tracer_store::event::{BACKWARD, CallClass, Ending, HostEvent, SpanKind, SpanToken};
 use tracer_store::rows::StepRow;
-use tracer_store::{Recorder, Source, StepWatch};
+use tracer_store::{Source, StepWatch};
 
 use super::ledger::Ledger;
 use super::options::{Level, Options};
 use super::relief::Relief;
+use super::router::{Router, time_of};
 use super::watch::Found;
 use crate::job::{Job, LibraryKind};
 use crate::probes::plan::{Brief, Scope};
@@ -27,42 +26,6 @@ pub enum Recording {
     Nothing,
     Probes,
     Observer,
-}
-
-/// Sends events to the trace and to the controller's own count of steps.
-struct Router {
-    watch: StepWatch,
-    /// The recorder's window. It also takes spans that open just before it.
-    window: Option<Range<i64>>,
-    /// Whether the probes' spans are rows, and whether they must be told of as steps besides.
-    as_rows: bool,
-    as_steps: bool,
-}
-
-impl Router {
-    /// Returns whether the recorder wants the event too.
-    fn watch(&mut self, event: HostEvent, recorder: &mut Recorder) -> bool {
-        let time_ns = time_of(event);
-        if self.window.as_ref().is_none_or(|it| time_ns >= it.start) {
-            self.watch.event(event, recorder.names());
-        }
-        self.is_recording(time_ns)
-    }
-
-    fn is_recording(&self, time_ns: i64) -> bool {
-        self.window.as_ref().is_some_and(|it| time_ns < it.end)
-    }
-
-    fn probed(&mut self, event: HostEvent, recorder: &mut Recorder) {
-        if self.watch(event, recorder) {
-            if self.as_steps {
-                recorder.step_event(event);
-            }
-            if self.as_rows {
-                recorder.host(event);
-            }
-        }
-    }
 }
 
 pub struct Host {
@@ -399,11 +362,4 @@ impl Host {
             ledger.warn(Source::CudaCalls, SINGLE_LINKS);
         }
     }
-}
-
-fn time_of(event: HostEvent) -> i64 {
-    let (HostEvent::Open { time_ns, .. }
-    | HostEvent::Close { time_ns, .. }
-    | HostEvent::Call { time_ns, .. }) = event;
-    time_ns
 }

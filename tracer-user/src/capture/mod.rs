@@ -8,6 +8,7 @@ mod ledger;
 mod options;
 mod pace;
 mod relief;
+mod router;
 mod session;
 mod stopwatch;
 mod watch;
