@@ -33,7 +33,7 @@ pub struct Selector {
     selection: Option<Selection>,
     /// In order, and apart.
     windows: Vec<Window>,
-    /// The steps in which CUPTI started or stopped, in order.
+    /// The steps in which CUPTI started or stopped, and those between, in order.
     split_steps: Vec<Range<i64>>,
     step_start_ns: Option<i64>,
 }
@@ -93,10 +93,16 @@ impl Selector {
                 (Selection::WholeSteps, Some(start_ns)) => {
                     add_probed(windows, start_ns..time_ns);
                     let is_live = |time_ns| coverage.covers(Source::Cupti, time_ns, time_ns);
-                    if (is_live(start_ns) || is_live(time_ns))
+                    // Work can trail in after CUPTI has been told to stop.
+                    let is_after_stop = !self.split_steps.is_empty()
+                        && !coverage.covers(Source::Ops, start_ns, time_ns);
+                    if (is_live(start_ns) || is_live(time_ns) || is_after_stop)
                         && !coverage.covers(Source::Cupti, start_ns, time_ns)
                     {
-                        self.split_steps.push(start_ns..time_ns);
+                        match self.split_steps.last_mut() {
+                            Some(last) if last.end == start_ns => last.end = time_ns,
+                            _ => self.split_steps.push(start_ns..time_ns),
+                        }
                     }
                 }
                 _ => {}

@@ -27,6 +27,8 @@ enum Stage {
 pub struct Device {
     stage: Stage,
     orders: Orders,
+    /// When CUPTI was last ordered on or off.
+    switched_ns: i64,
     /// As of the last poll.
     state: State,
     /// Since when the observer has been due, and not on.
@@ -64,6 +66,7 @@ impl Device {
         Self {
             stage,
             orders,
+            switched_ns: 0,
             state: State::Waiting,
             awaited_since: None,
             refusal: None,
@@ -79,7 +82,7 @@ impl Device {
         }
     }
 
-    pub fn order(&mut self, orders: Orders, pid: u32) {
+    pub fn order(&mut self, orders: Orders, pid: u32, now_ns: i64) {
         match &mut self.stage {
             _ if self.stopping => return,
             Stage::Outside if orders.device && self.has_driver || orders.ops && self.has_torch => {
@@ -87,6 +90,9 @@ impl Device {
             }
             Stage::Connected(sidecar) if orders != self.orders => sidecar.order(orders),
             _ => return,
+        }
+        if orders.device != self.orders.device {
+            self.switched_ns = now_ns;
         }
         self.orders = orders;
     }
@@ -195,9 +201,6 @@ impl Device {
     }
 
     fn follow(&mut self, state: State, paused_ns: i64, ledger: &mut Ledger, host: &Host) {
-        if state == self.state {
-            return;
-        }
         // Without probes on them, calls are known through CUPTI alone.
         let both = [Source::Cupti, Source::CudaCalls];
         let sources = &both[..1 + usize::from(host.recording != Recording::Probes)];
@@ -208,13 +211,16 @@ impl Device {
                 .for_each(|&source| ledger.ended(source, paused_ns));
         }
         let until_ns = match &state {
+            // It says that it has paused only after its flush, when the steps have been judged.
+            State::Live { .. } if !self.orders.device => Some(self.switched_ns),
             State::Live { since_ns } => {
                 self.first_live_ns.get_or_insert(*since_ns);
                 sources
                     .iter()
-                    .for_each(|&source| ledger.live(source, *since_ns));
+                    .for_each(|&source| ledger.live(source, self.switched_ns.max(*since_ns)));
                 None
             }
+            _ if state == self.state => None,
             State::Paused { since_ns } => Some(*since_ns),
             State::Unavailable(note) | State::Left { note: Some(note) } => {
                 ledger.warn(Source::Cupti, note);

@@ -103,6 +103,12 @@ impl Host {
         self.planned.contains(&Source::Ops)
     }
 
+    /// Whether operators are recorded, unless their probes are still on the way out.
+    pub fn is_on(&self) -> Option<bool> {
+        let is_on = self.ops_since_ns.is_some();
+        (is_on || !self.probes.as_ref().is_some_and(Probes::is_closing)).then_some(is_on)
+    }
+
     pub fn hits(&self) -> u64 {
         self.probes.as_ref().map_or(0, Probes::hits)
     }

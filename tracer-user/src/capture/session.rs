@@ -39,6 +39,7 @@ pub struct Session<'a> {
     stopwatch: Stopwatch,
     pace: Pace,
     wanted: Mode,
+    obeyed: Mode,
     /// CUPTI's measured share, as of the last burst.
     cupti_share: Option<Share>,
     last_step: Option<u32>,
@@ -80,6 +81,7 @@ impl<'a> Session<'a> {
             stopwatch: Stopwatch::default(),
             pace: Pace::Steady,
             wanted: Mode::OFF,
+            obeyed: Mode::OFF,
             cupti_share: None,
             last_step: None,
             workers: Workers::default(),
@@ -274,9 +276,9 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// What is on, unless CUPTI is on its way in or out.
+    /// What is on, unless a source is on its way in or out.
     fn actual(&self) -> Option<Mode> {
-        let ops = self.host.ops_since_ns.is_some();
+        let ops = self.host.is_on()?;
         self.device.is_on().map(|device| Mode { ops, device })
     }
 
@@ -388,7 +390,12 @@ impl<'a> Session<'a> {
             ops: is_observing && (self.wanted.ops || !self.host.has_probes()),
             detail: self.options.detail(),
         };
-        self.device.order(orders, self.job.pid());
+        let now_ns = self.ledger.clock.now();
+        // Attaching stalls the job, which must not count against the steps before it.
+        if std::mem::replace(&mut self.obeyed, self.wanted) != self.wanted {
+            self.stopwatch.note(None, now_ns);
+        }
+        self.device.order(orders, self.job.pid(), now_ns);
         let used_only = matches!(&self.pace, Pace::Budget(budget) if budget.trusts_used_sites());
         self.host
             .arrange(&self.job, self.wanted.ops, used_only, &mut self.ledger);

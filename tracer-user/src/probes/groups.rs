@@ -98,6 +98,10 @@ impl Groups {
         outcome
     }
 
+    pub fn is_closing(&self) -> bool {
+        self.closing.iter().any(|closer| !closer.is_finished())
+    }
+
     /// Closing a link mostly waits for the kernel, so each gets a thread.
     pub fn close(&mut self, unwanted: impl Fn(Group) -> bool) {
         self.closing.retain(|closer| !closer.is_finished());

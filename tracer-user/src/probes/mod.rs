@@ -91,6 +91,11 @@ impl Probes {
         })
     }
 
+    /// Whether some probes are still being removed.
+    pub fn is_closing(&self) -> bool {
+        self.groups.is_closing()
+    }
+
     pub fn hits(&self) -> u64 {
         self.hits
     }
