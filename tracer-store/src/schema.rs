@@ -8,7 +8,7 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 /// The `INT` column that every table has. It is in a part's path, `rank=<N>`, not in its file.
 pub const RANK: &str = "rank";
 
-/// A stored table. Its parts are `<trace>/<name>/rank=<N>/*.parquet`; an empty one has no folder.
+/// A stored table. Its parts are `<trace>/<name>/rank=<N>/*.parquet`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Table {
     Ops,
