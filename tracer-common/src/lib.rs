@@ -4,3 +4,5 @@
 pub mod operators;
 pub mod probe;
 pub mod sidecar;
+pub mod stacks;
+pub mod threads;

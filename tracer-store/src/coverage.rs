@@ -13,10 +13,41 @@ pub enum Source {
     Ops,
     CudaCalls,
     Cupti,
+    ThreadStates,
+    /// These three fill `stalls`.
+    Gc,
+    Gil,
+    FileIo,
+    Stacks,
+    /// The host's counters.
+    Counters,
+    /// The devices' counters.
+    Nvml,
 }
 
+const SOURCES: usize = Source::ALL.len() + Source::SYSTEM.len();
+
 impl Source {
+    /// Those that every trace accounts for.
     pub const ALL: [Source; 3] = [Source::Ops, Source::CudaCalls, Source::Cupti];
+    /// Those that a trace accounts for only if they were tried.
+    pub const SYSTEM: [Source; 7] = [
+        Source::ThreadStates,
+        Source::Gc,
+        Source::Gil,
+        Source::FileIo,
+        Source::Stacks,
+        Source::Counters,
+        Source::Nvml,
+    ];
+    /// Those of the system that are kept only while ops are.
+    pub(crate) const WITH_OPS: [Source; 5] = [
+        Source::ThreadStates,
+        Source::Gc,
+        Source::Gil,
+        Source::FileIo,
+        Source::Stacks,
+    ];
 
     /// The `sources.source` column.
     pub fn name(self) -> &'static str {
@@ -24,6 +55,13 @@ impl Source {
             Source::Ops => "ops",
             Source::CudaCalls => "cuda_calls",
             Source::Cupti => "cupti",
+            Source::ThreadStates => "thread_states",
+            Source::Gc => "gc",
+            Source::Gil => "gil",
+            Source::FileIo => "file_io",
+            Source::Stacks => "stacks",
+            Source::Counters => "counters",
+            Source::Nvml => "nvml",
         }
     }
 }
@@ -32,10 +70,10 @@ impl Source {
 #[derive(Clone, Debug)]
 pub struct Coverage {
     pub(crate) window: Range<i64>,
-    live: [Vec<Range<i64>>; 3],
-    notes: [Vec<String>; 3],
+    live: [Vec<Range<i64>>; SOURCES],
+    notes: [Vec<String>; SOURCES],
     /// The times of which each source's rows are kept, if not all.
-    selected: [Option<Vec<Range<i64>>>; 3],
+    selected: [Option<Vec<Range<i64>>>; SOURCES],
 }
 
 impl Default for Coverage {
@@ -133,7 +171,12 @@ impl Coverage {
     /// The `sources` table: a row for each interval within the window, or one without times.
     pub fn rows(&self) -> Vec<SourceRow> {
         let mut rows = Vec::new();
-        for source in Source::ALL {
+        let was_tried =
+            |&it: &Source| !(self.intervals(it).is_empty() && self.notes[it as usize].is_empty());
+        for source in Source::ALL
+            .into_iter()
+            .chain(Source::SYSTEM.into_iter().filter(was_tried))
+        {
             let notes = &self.notes[source as usize];
             let row = |start_ns, end_ns| SourceRow {
                 source: source.name(),

@@ -8,7 +8,9 @@ use std::collections::{BTreeMap, VecDeque};
 use rustc_hash::FxHashSet;
 
 use crate::event::{CallClass, NameId};
-use crate::rows::{CallRow, CopyRow, KernelRow, MemoryRow, OpRow, Origin, Serial, Sink, StepRow};
+use crate::rows::{
+    CallRow, CopyRow, KernelRow, MemoryRow, OpRow, Origin, Serial, Sink, StepRow, SystemRow,
+};
 
 const QUIET_NS: i64 = 3_000_000_000;
 const PATIENCE_NS: i64 = 30_000_000_000;
@@ -260,5 +262,9 @@ impl<S: Sink> Sink for Tap<'_, S> {
 
     fn memory(&mut self, row: MemoryRow) {
         self.sink.memory(row);
+    }
+
+    fn system(&mut self, row: SystemRow) {
+        self.sink.system(row);
     }
 }

@@ -18,6 +18,7 @@ mod publish;
 mod recorder;
 pub mod rows;
 pub mod schema;
+pub mod system;
 pub mod writer;
 
 pub use coverage::Source;

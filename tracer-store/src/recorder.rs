@@ -7,6 +7,7 @@ use crate::event::{Allocation, DeviceEvent, HostEvent, Input, SpanToken, Tid};
 use crate::inference::Inference;
 use crate::join::Join;
 use crate::names::Names;
+use crate::system::SystemEvent;
 use crate::writer::{ROW_BYTES, Writer};
 use crate::{Error, InflationRow, Process, Progress, Selection, Source};
 
@@ -103,6 +104,11 @@ impl Recorder {
     /// Comes in order with its thread's host events.
     pub fn allocation(&mut self, allocation: Allocation) {
         self.join.allocation(allocation);
+    }
+
+    /// Give it within a second of its end. A stretch may reach outside the window, and is cut to it.
+    pub fn system(&mut self, event: SystemEvent) {
+        self.join.system(event);
     }
 
     /// Stores what the capture measured of its own cost.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::event::{Allocation, CallClass, Kernel, NameId, SpanKind, Tid, Transfer, TransferKind};
 pub use crate::inputs::Inputs;
+use crate::system::{StallCause, State, SystemEvent};
 
 /// Takes rows. Their order is free, but rows in order of time take the least room.
 pub trait Sink {
@@ -14,6 +15,8 @@ pub trait Sink {
     fn copy(&mut self, row: CopyRow);
     fn step(&mut self, row: StepRow);
     fn memory(&mut self, row: MemoryRow);
+    /// A sink that has no use for these may leave it out.
+    fn system(&mut self, _row: SystemRow) {}
 }
 
 /// Tells a row from the others of its table and rank. The writer makes a trace-wide id of it.
@@ -99,6 +102,13 @@ pub struct MemoryRow {
     pub op: Option<Serial>,
     pub step: Option<u32>,
     pub allocation: Allocation,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SystemRow {
+    /// Only a sample has one.
+    pub step: Option<u32>,
+    pub event: SystemEvent,
 }
 
 /// One part of what the capture measured of its own cost.
@@ -194,6 +204,8 @@ labels!(SpanKind {
     Python => "python",
 });
 labels!(Status { Ok => "ok", Unwound => "unwound", Lost => "lost", Open => "open" });
+labels!(State { Running => "running", Preempted => "preempted", Sleeping => "sleeping", Io => "io" });
+labels!(StallCause { Gc => "gc", Gil => "gil", Io => "io" });
 labels!(CallClass {
     Launch => "launch",
     GraphLaunch => "graph_launch",

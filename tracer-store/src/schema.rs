@@ -26,10 +26,11 @@ pub enum Table {
     Sources,
     Losses,
     Inflation,
+    Stalls,
 }
 
 impl Table {
-    pub const ALL: [Table; 15] = [
+    pub const ALL: [Table; 16] = [
         Table::Ops,
         Table::RuntimeCalls,
         Table::Kernels,
@@ -39,6 +40,7 @@ impl Table {
         Table::Memory,
         Table::Samples,
         Table::ThreadStates,
+        Table::Stalls,
         Table::Counters,
         Table::Processes,
         Table::Devices,
@@ -59,6 +61,7 @@ impl Table {
             Table::Memory => "memory",
             Table::Samples => "samples",
             Table::ThreadStates => "thread_states",
+            Table::Stalls => "stalls",
             Table::Counters => "counters",
             Table::Processes => "processes",
             Table::Devices => "devices",
@@ -156,6 +159,10 @@ impl Table {
                 optional("step", Int64),
                 required("time_ns", Int64),
                 optional("stack", Utf8),
+                optional("native_stack", Utf8),
+                optional("source_line", Utf8),
+                optional("module", Utf8),
+                optional("period_ns", Int64),
             ],
             Table::ThreadStates => vec![
                 required("pid", Int64),
@@ -163,6 +170,15 @@ impl Table {
                 required("state", Utf8),
                 required("start_ns", Int64),
                 optional("dur_ns", Int64),
+                optional("name", Utf8),
+            ],
+            Table::Stalls => vec![
+                required("pid", Int64),
+                required("tid", Int64),
+                required("cause", Utf8),
+                optional("detail", Utf8),
+                required("start_ns", Int64),
+                required("dur_ns", Int64),
             ],
             Table::Counters => vec![
                 required("name", Utf8),

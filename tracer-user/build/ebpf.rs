@@ -1,4 +1,4 @@
-//! Builds `probes.o` on stable Rust with nothing else installed: the eBPF crate is compiled to
+//! Builds the eBPF objects on stable Rust with nothing else installed: the eBPF crate is compiled to
 //! bitcode for the host, whose `core` is at hand, and rustc's own LLVM lowers that to BPF.
 
 use std::path::{Path, PathBuf};
@@ -17,6 +17,9 @@ const RUSTFLAGS: [&str; 5] = [
     "-Zmerge-functions=disabled",
 ];
 
+/// Each is loaded by itself, so that a kernel that refuses one still takes the others.
+const OBJECTS: [&str; 3] = ["probes", "threads", "stacks"];
+
 /// aya-log-ebpf defines its maps only when it believes that it targets BPF.
 const AYA_LOG_AS_BPF: &str = r#"profile.release.package.aya-log-ebpf.rustflags = ['--cfg=target_arch="bpf"', "-Aexplicit_builtin_cfgs_in_flags"]"#;
 
@@ -33,7 +36,17 @@ pub fn build() {
     let (bitcode, text) = (out.join("probes.bc"), out.join("probes.ll"));
     compile(&out.join("ebpf"), &bitcode, &text);
     let text = fs::read_to_string(text).expect("rustc wrote the IR");
-    lower(&bitcode, exports(&text), &out.join("probes.o"));
+    for object in OBJECTS {
+        let own = exports(&text).filter(|name| object_of(name).is_none_or(|it| it == object));
+        lower(&bitcode, own, &out.join(format!("{object}.o")));
+    }
+}
+
+/// A program or map belongs to the object that its name starts with, or else to the first.
+fn object_of(name: &str) -> Option<&'static str> {
+    let name = name.to_lowercase();
+    let named = OBJECTS.into_iter().find(|it| name.starts_with(it));
+    (name != "license").then(|| named.unwrap_or(OBJECTS[0]))
 }
 
 fn compile(target_dir: &Path, bitcode: &Path, text: &Path) {

@@ -2,8 +2,12 @@
 
 pub mod capture;
 mod clock;
+mod counters;
 mod inject;
 pub mod job;
 pub mod probes;
+mod python;
 pub mod sidecar;
+mod stacks;
+mod threads;
 pub mod windows;

@@ -4,6 +4,7 @@ use super::calls::Deadlines;
 use super::device::DeviceWork;
 use super::host::{Host, Thread, Threads};
 use super::memory::Allocations;
+use super::system::SystemEvents;
 use super::{Output, SECOND};
 use crate::Source;
 use crate::coverage::NEVER;
@@ -29,6 +30,7 @@ pub struct Backlog {
     pub host: Host,
     pub device: DeviceWork,
     pub allocations: Allocations,
+    pub system: SystemEvents,
 }
 
 impl Backlog {
@@ -87,6 +89,7 @@ impl Backlog {
         let Host { ops, steps, .. } = &mut self.host;
         ops.release(now_ns, steps, out);
         self.allocations.release(ops, steps, out);
+        self.system.release(steps, out);
         self.release_steps(out);
     }
 
@@ -103,6 +106,7 @@ impl Backlog {
         out.follow(steps);
         ops.finish(steps, out);
         self.allocations.release(ops, steps, out);
+        self.system.release(steps, out);
         self.release_calls(deadlines, out);
         self.device.release(NEVER, out);
         self.release_steps(out);

@@ -19,6 +19,7 @@ mod replay;
 mod selection;
 mod spans;
 mod steps;
+mod system;
 mod timetable;
 mod watch;
 
@@ -44,6 +45,7 @@ use crate::inputs::Describer;
 use crate::losses::{self, Losses};
 use crate::names::Names;
 use crate::rows::Sink;
+use crate::system::SystemEvent;
 
 const SECOND: i64 = 1_000_000_000;
 /// The year 2116. Later times are garbage, and sums of earlier ones cannot overflow.
@@ -148,6 +150,11 @@ impl Join {
         self.backlog
             .allocations
             .add(allocation, context.unwrap_or_default());
+    }
+
+    pub fn system(&mut self, event: SystemEvent) {
+        self.round_events += 1;
+        self.backlog.system.add(event);
     }
 
     /// About how many rows are held back.

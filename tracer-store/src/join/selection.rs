@@ -134,6 +134,15 @@ impl Selector {
         self.keeps_ops(start_ns, start_ns)
     }
 
+    /// The parts of `times` in which ops are kept.
+    pub fn kept_parts(&self, times: Range<i64>) -> impl Iterator<Item = Range<i64>> {
+        let windows = self.windows[self.first_ending_after(times.start)..].iter();
+        let windows = windows.map(|window| window.host.clone());
+        (windows.chain((!self.is_on()).then_some(0..NEVER)))
+            .map(move |window| window.start.max(times.start)..window.end.min(times.end))
+            .take_while(|part| !part.is_empty())
+    }
+
     /// If a call at `time_ns` is kept, since when all calls have been.
     pub fn keeps_calls_since(&self, time_ns: i64) -> Option<i64> {
         if !self.is_on() || self.is_whole_steps() {
@@ -168,7 +177,9 @@ impl Selector {
             return;
         }
         let host = || self.windows.iter().map(|window| window.host.clone());
-        coverage.select(Source::Ops, host().collect());
+        for source in [Source::Ops].into_iter().chain(Source::WITH_OPS) {
+            coverage.select(source, host().collect());
+        }
         if self.is_whole_steps() {
             let starts = [0]
                 .into_iter()

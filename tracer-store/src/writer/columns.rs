@@ -26,7 +26,7 @@ pub struct Shared {
 }
 
 impl Shared {
-    fn thread_id(&self, Tid(tid): Tid) -> i64 {
+    pub fn thread_id(&self, Tid(tid): Tid) -> i64 {
         let given = self.thread_ids.get(tid as usize);
         given.copied().unwrap_or(tid.into())
     }

@@ -6,6 +6,7 @@ mod encoding;
 mod ids;
 mod parts;
 mod retention;
+mod system;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -17,13 +18,16 @@ use self::columns::{Shared, WindowRow};
 pub(crate) use self::parts::ROW_BYTES;
 use self::parts::{Parts, Snapshot};
 use self::retention::Retention;
+use self::system::SampleRow;
 use crate::coverage::Coverage;
 use crate::event::Device;
 use crate::losses::{self, Loss, Losses};
 use crate::names::Names;
 use crate::rows::{
     CallRow, CopyRow, InflationRow, KernelRow, MemoryRow, OpRow, Process, Sink, SourceRow, StepRow,
+    SystemRow,
 };
+use crate::system::{Counter, Stall, SystemEvent, ThreadState};
 use crate::{Error, Manifest};
 
 /// The size of the encoded parts, together, at which they should leave memory.
@@ -58,6 +62,10 @@ pub struct Writer {
     copies: Parts<CopyRow>,
     steps: Parts<StepRow>,
     memory: Parts<MemoryRow>,
+    states: Parts<ThreadState>,
+    stalls: Parts<Stall>,
+    samples: Parts<SampleRow>,
+    counters: Parts<Counter>,
     inflation: Parts<InflationRow>,
     retention: Retention,
     devices: Parts<Device>,
@@ -114,6 +122,10 @@ impl Writer {
             copies: Parts::default(),
             steps: Parts::default(),
             memory: Parts::default(),
+            states: Parts::default(),
+            stalls: Parts::default(),
+            samples: Parts::default(),
+            counters: Parts::default(),
             inflation: Parts::default(),
             retention: Retention::default(),
             devices: Parts::default(),
@@ -169,6 +181,10 @@ impl Writer {
             self.copies.pending_bytes(),
             self.memory.pending_bytes(),
             self.steps.pending_bytes(),
+            self.states.pending_bytes(),
+            self.stalls.pending_bytes(),
+            self.samples.pending_bytes(),
+            self.counters.pending_bytes(),
         ];
         Progress {
             ops: self.ops.row_count(),
@@ -183,7 +199,12 @@ impl Writer {
 
     pub fn is_full(&self) -> bool {
         let host = self.ops.part_bytes() + self.calls.part_bytes() + self.steps.part_bytes();
-        host + self.memory.part_bytes() + self.kernels.part_bytes() + self.copies.part_bytes()
+        let system =
+            self.states.part_bytes() + self.stalls.part_bytes() + self.samples.part_bytes();
+        host + system
+            + self.memory.part_bytes()
+            + self.kernels.part_bytes()
+            + self.copies.part_bytes()
             >= FULL_BYTES
     }
 
@@ -208,6 +229,10 @@ impl Writer {
             self.kernels.roll(trace, shared),
             self.copies.roll(trace, shared),
             self.memory.roll(trace, shared),
+            self.states.roll(trace, shared),
+            self.stalls.roll(trace, shared),
+            self.samples.roll(trace, shared),
+            self.counters.roll(trace, shared),
             self.steps.roll(trace, shared),
         ];
         let mut error = described.err();
@@ -277,6 +302,10 @@ impl Writer {
         self.bytes += self.copies.seal(trace, shared)?;
         self.bytes += self.steps.seal(trace, shared)?;
         self.bytes += self.memory.seal(trace, shared)?;
+        self.bytes += self.states.seal(trace, shared)?;
+        self.bytes += self.stalls.seal(trace, shared)?;
+        self.bytes += self.samples.seal(trace, shared)?;
+        self.bytes += self.counters.seal(trace, shared)?;
         self.bytes += self.inflation.seal(trace, shared)?;
         Ok(self.progress())
     }
@@ -307,6 +336,15 @@ impl Sink for Writer {
 
     fn memory(&mut self, row: MemoryRow) {
         self.memory.push(row, &self.shared);
+    }
+
+    fn system(&mut self, SystemRow { step, event }: SystemRow) {
+        match event {
+            SystemEvent::State(state) => self.states.push(state, &self.shared),
+            SystemEvent::Stall(stall) => self.stalls.push(stall, &self.shared),
+            SystemEvent::Sample(sample) => self.samples.push((sample, step), &self.shared),
+            SystemEvent::Counter(counter) => self.counters.push(counter, &self.shared),
+        }
     }
 
     fn step(&mut self, row: StepRow) {

@@ -63,8 +63,9 @@ impl Ledger {
         self.started.contains(&source)
     }
 
+    /// The system's do not count, as they show something of any process.
     pub fn has_any_source(&self) -> bool {
-        !self.started.is_empty()
+        Source::ALL.into_iter().any(|it| self.has_started(it))
     }
 
     /// Notes that a source is missing or reduced, and warns of it once.

@@ -33,6 +33,9 @@ pub struct Options {
     pub observer: bool,
     pub shapes: bool,
     pub memory: bool,
+    pub stacks: bool,
+    /// Whether thread states, stalls and counters are recorded, above `minimal`.
+    pub system: bool,
     pub duration: Option<Duration>,
     pub windows: Option<Windows>,
     /// The share of step time that tracing may add.

@@ -11,6 +11,7 @@ use super::device::{Device, NO_OBSERVER};
 use super::host::{Host, Recording};
 use super::interrupt::Interrupt;
 use super::ledger::Ledger;
+use super::monitors::Monitors;
 use super::options::{Level, Options};
 use super::pace::{Budget, Mode, Pace, Timetable, Usage};
 use super::stopwatch::{LEAST_STEPS, Share, Stopwatch};
@@ -36,6 +37,7 @@ pub struct Session<'a> {
     ledger: Ledger,
     host: Host,
     device: Device,
+    monitors: Monitors,
     stopwatch: Stopwatch,
     pace: Pace,
     wanted: Mode,
@@ -74,6 +76,7 @@ impl<'a> Session<'a> {
         }
         Self {
             host: Host::new(probes, options, &mut ledger),
+            monitors: Monitors::new(&job, options, &mut ledger),
             job,
             options,
             ledger,
@@ -179,6 +182,7 @@ impl<'a> Session<'a> {
         self.ledger.recorder.end(end_ns);
         self.host.end(end_ns);
         self.stopwatch.end(end_ns);
+        self.monitors.finish(&mut self.ledger);
         if self.device.is_cupti_joining() {
             let note = "the capture ended while CUPTI was starting: capture for longer";
             self.ledger.warn(Source::Cupti, note);
@@ -401,6 +405,7 @@ impl<'a> Session<'a> {
         let used_only = matches!(&self.pace, Pace::Budget(budget) if budget.trusts_used_sites());
         self.host
             .arrange(&self.job, self.wanted.ops, used_only, &mut self.ledger);
+        self.monitors.switch(self.wanted.ops, &mut self.ledger);
         self.stopwatch.note(self.actual(), self.ledger.clock.now());
     }
 
@@ -408,6 +413,7 @@ impl<'a> Session<'a> {
     /// another step is due at once, as it is when the job has just exited.
     fn step(&mut self) -> Result<bool> {
         let mut more = self.device.poll(&mut self.ledger, &mut self.host);
+        self.monitors.poll(&mut self.ledger);
         more |= self.host.drain(self.device.observed_ns, &mut self.ledger)?;
         self.count_steps();
         self.obey();

@@ -42,6 +42,12 @@ pub struct Record {
     /// Add allocations and frees (uses the observer)
     #[arg(long)]
     pub memory: bool,
+    /// Add sampled Python and native stacks, and with them each operator's source line
+    #[arg(long)]
+    pub stacks: bool,
+    /// Leave out thread states, stalls and counters
+    #[arg(long)]
+    pub no_system: bool,
     /// Record only these steps, counted from 0: 10-15,20-25
     #[arg(long, value_name = "RANGES", group = "pace", value_parser = windows::parse_steps, allow_hyphen_values = true)]
     pub steps: Option<Windows>,
@@ -90,6 +96,8 @@ impl Record {
             observer: self.ops == Some(Ops::Observer),
             shapes: self.shapes,
             memory: self.memory,
+            stacks: self.stacks,
+            system: !self.no_system,
             duration: self.duration,
             windows: windows.into_iter().flatten().next().cloned(),
             budget: self.budget,
@@ -109,6 +117,9 @@ impl Record {
             ),
             true if self.ops == Some(Ops::Ebpf) => {
                 Err("--level full, --shapes and --memory need the observer: leave out --ops ebpf")
+            }
+            _ if self.stacks && self.level == Level::Minimal => {
+                Err("--level minimal records no stacks: leave it out to use --stacks")
             }
             _ => Ok(options),
         }

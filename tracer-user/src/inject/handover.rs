@@ -14,10 +14,10 @@ use anyhow::{Context, Result, bail};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 
 use super::REMEDY;
-use super::memory::Memory;
 use super::trampoline::{
     GUEST_PATIENCE, Glibc, LIBRARY_TAG, MESSAGE_BYTES, Nonce, Orders, SHARED_TAG,
 };
+use crate::job::memory::Memory;
 
 pub struct Library {
     pub image: &'static [u8],

@@ -5,8 +5,6 @@
 //! registers, so the job never depends on the tracer being alive. The new thread does the rest.
 
 mod handover;
-mod memory;
-mod modules;
 mod safe_point;
 mod seccomp;
 mod threads;
@@ -20,11 +18,11 @@ use std::{panic, thread};
 use anyhow::{Context, Result, bail};
 
 pub use self::handover::{Guest, Library, unique_path};
-use self::memory::Memory;
-use self::modules::Modules;
 use self::safe_point::Unsafe;
 use self::tracee::Tracee;
 use self::trampoline::{Nonce, Trampoline};
+use crate::job::memory::Memory;
+use crate::job::modules::Modules;
 
 /// How long to look for a thread at a safe point.
 const SEARCH_LIMIT: Duration = Duration::from_secs(5);

@@ -7,8 +7,8 @@
 use libc::user_regs_struct;
 use procfs::process::MMapPath;
 
-use super::modules::{Modules, Role};
 use super::{tracee, unwind};
+use crate::job::modules::{Modules, Role};
 
 /// Enough for the saved vector registers, `pthread_create`, and lazy binding within it.
 const STACK_NEEDED: u64 = 48 << 10;

@@ -12,9 +12,9 @@ use bytemuck::{Pod, Zeroable};
 use procfs::process::MMPermissions;
 
 use super::REMEDY;
-use super::memory::Memory;
-use super::modules::{Modules, Role};
 use super::tracee::Tracee;
+use crate::job::memory::Memory;
+use crate::job::modules::{Modules, Role};
 
 /// How long the new thread waits for its library before it cleans up and ends.
 pub const GUEST_PATIENCE: Duration = Duration::from_secs(10);

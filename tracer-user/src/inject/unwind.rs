@@ -7,8 +7,8 @@ use gimli::{
 };
 use libc::user_regs_struct;
 
-use super::memory::Memory;
-use super::modules::{Module, Modules};
+use crate::job::memory::Memory;
+use crate::job::modules::{Module, Modules};
 
 const MAX_FRAMES: usize = 4096;
 const MAX_ENTRY_BYTES: u32 = 1 << 20;

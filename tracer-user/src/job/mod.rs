@@ -1,6 +1,8 @@
 //! The traced process, seen from outside.
 
 mod libraries;
+pub(crate) mod memory;
+pub(crate) mod modules;
 
 use std::fs;
 use std::io::{self, ErrorKind};

@@ -30,7 +30,7 @@ pub struct Module {
     pub soname: String,
     /// The address of `.eh_frame_hdr`.
     pub unwind_index: Option<u64>,
-    bias: u64,
+    pub bias: u64,
     /// The loaded segments in order, each with whether it is code.
     segments: Vec<(Range<u64>, bool)>,
     dynamic: u64,
@@ -106,6 +106,11 @@ impl Module {
 
     /// The address of something that the module exports.
     pub fn symbol(&self, memory: &Memory, name: &str) -> Option<u64> {
+        self.extent(memory, name).map(|it| it.start)
+    }
+
+    /// The addresses that something that the module exports takes up.
+    pub fn extent(&self, memory: &Memory, name: &str) -> Option<Range<u64>> {
         let word = |index: u64| {
             memory
                 .read::<u32>(self.gnu_hash.wrapping_add(4 * index))
@@ -123,7 +128,8 @@ impl Module {
                 let (symbol, _) = object::from_bytes::<elf::Sym64<Native>>(&symbol).ok()?;
                 let text = self.strings.wrapping_add(symbol.st_name.get(Native).into());
                 if symbol.st_shndx.get(Native) != elf::SHN_UNDEF && memory.name(text)? == name {
-                    return Some(self.bias.wrapping_add(symbol.st_value.get(Native)));
+                    let start = self.bias.wrapping_add(symbol.st_value.get(Native));
+                    return Some(start..start.saturating_add(symbol.st_size.get(Native)));
                 }
             }
             if link & 1 == 1 {

@@ -1,0 +1,1 @@
+//! What the stack sampler and the collector share.

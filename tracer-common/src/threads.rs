@@ -1,0 +1,1 @@
+//! What the scheduler programs and the collector share.

@@ -1,0 +1,1 @@
+//! Follows the job's threads through the scheduler.
