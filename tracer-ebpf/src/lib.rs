@@ -1,7 +1,8 @@
-//! The eBPF programs. Each module becomes an object of its own: the names of the programs and maps
-//! in `stacks` and `threads` start with the module's.
+//! The eBPF programs. `probes`, `stacks` and `threads` each become an object of their own: the
+//! names of the programs and maps in the last two start with the module's.
 #![no_std]
 
+mod kernel;
 mod probes;
 mod stacks;
 mod threads;

@@ -2,16 +2,17 @@
 //! least possible: one fixed-size record, and no wake-up of the collector.
 
 use core::mem::{MaybeUninit, size_of};
-use core::sync::atomic::{AtomicU64, Ordering};
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{BPF_RB_NO_WAKEUP, bpf_pidns_info};
-use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_user, generated as helpers};
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, generated as helpers};
 use aya_ebpf::macros::{map, uprobe};
 use aya_ebpf::maps::{Array, LruHashMap, RingBuf};
 use aya_ebpf::programs::ProbeContext;
 use aya_log_ebpf::debug;
 use tracer_common::probe::{Action, Cookie, Hit, NAME_BYTES, NamedHit, RING_BYTES, Settings};
+
+use crate::kernel::{ROOT_PID_NAMESPACE, count, word_at};
 
 #[map]
 static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
@@ -37,9 +38,6 @@ struct RangeRequest {
 
 /// A `RecordFunction` this close above the stack pointer is a C++ guard, not a user's range.
 const GUARD_REACH: u64 = 64 << 10;
-
-/// The kernel's fixed inode number for it. Ids in it are cheaper to read.
-const ROOT_PID_NAMESPACE: u64 = 0xefff_fffc;
 
 #[uprobe]
 pub fn on_hit(context: ProbeContext) -> u32 {
@@ -130,17 +128,10 @@ fn operator_name(handle: u64) -> u64 {
     word_at(word_at(handle))
 }
 
-/// Zero if the job's memory cannot be read, which makes any read that follows fail too.
-#[inline(always)]
-fn word_at(address: u64) -> u64 {
-    // SAFETY: the helper checks the address, and any bits are a `u64`.
-    unsafe { bpf_probe_read_user(address as *const u64) }.unwrap_or(0)
-}
-
 #[inline(always)]
 fn emit(hit: Hit) -> Option<()> {
     let Some(mut slot) = HITS.reserve::<Hit>(0) else {
-        count_drop();
+        count(&DROPPED);
         return None;
     };
     slot.write(hit);
@@ -166,16 +157,8 @@ fn emit_named(hit: Hit, text: u64) -> bool {
         let ring = (&raw const HITS).cast_mut().cast();
         let size = size_of::<Hit>() as u64 + length;
         if helpers::bpf_ringbuf_output(ring, record.cast(), size, BPF_RB_NO_WAKEUP.into()) != 0 {
-            count_drop();
+            count(&DROPPED);
         }
         length != 0
-    }
-}
-
-#[inline(always)]
-fn count_drop() {
-    if let Some(count) = DROPPED.get_ptr_mut(0) {
-        // SAFETY: map values are aligned, and outlive the program.
-        unsafe { AtomicU64::from_ptr(count) }.fetch_add(1, Ordering::SeqCst);
     }
 }

@@ -7,6 +7,7 @@ mod chrome;
 mod diff;
 mod engine;
 mod export;
+mod glance;
 mod output;
 mod parts;
 mod perfetto;
@@ -18,7 +19,8 @@ mod terminal;
 mod trace;
 
 pub use diff::{Diff, Gate, GateOutcome};
-pub use export::{ExportFormat, ExportOptions, ExportStats, Selection};
+pub use export::{ExportFormat, ExportOptions, ExportStats, Selection, Weight};
+pub use glance::GlancePage;
 pub use output::Format;
 pub use report::model::Report;
 pub use session::{Names, Session, split_statements};

@@ -7,7 +7,7 @@ use anyhow::Result;
 use tracer_store::Manifest;
 
 use crate::engine::{Budget, Engine};
-use crate::export::{self, ExportFormat, ExportOptions, ExportStats};
+use crate::export::{self, ExportFormat, ExportOptions, ExportStats, Selection, Weight};
 use crate::output::Format;
 use crate::report::{self, model::Report};
 use crate::session::Session;
@@ -75,6 +75,17 @@ impl Trace {
         warn: &mut dyn FnMut(&str),
     ) -> Result<ExportStats> {
         export::export(&self.path, self.complete, options, out, warn)
+    }
+
+    /// Writes a selection as folded stacks, for a flame graph.
+    pub fn export_folded(
+        &self,
+        selection: &Selection,
+        weight: Weight,
+        out: &mut dyn Write,
+        warn: &mut dyn FnMut(&str),
+    ) -> Result<ExportStats> {
+        export::export_folded(&self.path, selection, weight, out, warn)
     }
 
     /// The facts of `systrace report`.

@@ -11,12 +11,32 @@ const MAX_DEMANGLED_BYTES: usize = 16 << 10;
 
 /// `None` for a name that is not mangled, or expands too far.
 pub fn demangle(name: &str) -> Option<String> {
+    demangle_as(name, DemangleOptions::new())
+}
+
+/// As a frame of a stack: without the function's parameters and its templates' arguments.
+pub fn demangle_function(name: &str) -> Option<String> {
+    let whole = demangle_as(name, DemangleOptions::new().no_params().no_return_type())?;
+    let (mut short, mut depth) = (String::new(), 0_u32);
+    for (at, character) in whole.char_indices() {
+        let is_operator = || whole[..at].trim_end_matches(['<', '>', '-']).ends_with("operator");
+        match character {
+            '<' if !is_operator() => depth += 1,
+            '>' if depth > 0 && !is_operator() => depth -= 1,
+            _ if depth == 0 => short.push(character),
+            _ => {}
+        }
+    }
+    Some(short)
+}
+
+fn demangle_as(name: &str, print: DemangleOptions) -> Option<String> {
     // Without this, a kernel named `f` would become `float`.
     if !name.starts_with("_Z") || name.len() > MAX_DEMANGLED_BYTES {
         return None;
     }
     let parse = ParseOptions::default().recursion_limit(MAX_DEMANGLE_DEPTH);
-    let print = DemangleOptions::new().recursion_limit(MAX_DEMANGLE_DEPTH);
+    let print = print.recursion_limit(MAX_DEMANGLE_DEPTH);
     let symbol = BorrowedSymbol::new_with_options(name.as_bytes(), &parse).ok()?;
     let mut text = Bounded(String::new());
     symbol.structured_demangle(&mut text, &print).ok()?;

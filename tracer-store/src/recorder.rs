@@ -6,6 +6,8 @@ use std::time::Duration;
 use crate::event::{Allocation, DeviceEvent, HostEvent, Input, SpanToken, Tid};
 use crate::inference::Inference;
 use crate::join::Join;
+use crate::live::{Glance, Live};
+use crate::losses::Loss;
 use crate::names::Names;
 use crate::system::SystemEvent;
 use crate::writer::{ROW_BYTES, Writer};
@@ -20,25 +22,65 @@ const ROLL_NS: u64 = 2_000_000_000;
 pub struct Recorder {
     join: Join,
     inference: Option<Inference>,
-    writer: Writer,
+    outlet: Outlet,
     /// The watermark at the last roll, or `None` when there is news that should not wait.
     rolled_ns: Option<i64>,
+}
+
+enum Outlet {
+    Files(Box<Writer>),
+    Live(Box<Live>),
+}
+
+impl Outlet {
+    fn names(&mut self) -> &mut Names {
+        match self {
+            Self::Files(writer) => writer.names(),
+            Self::Live(live) => &mut live.names,
+        }
+    }
+
+    fn lost(&mut self, loss: Loss, count: u64) {
+        match self {
+            Self::Files(writer) => writer.lost(loss, count),
+            Self::Live(live) => live.progress.lost = live.progress.lost.saturating_add(count),
+        }
+    }
 }
 
 impl Recorder {
     /// Makes the folder `dir`, which must not exist, and an empty trace in it.
     pub fn create(dir: &Path, process: Process) -> Result<Recorder, Error> {
-        Ok(Recorder {
+        let writer = Writer::create(dir, process)?;
+        Ok(Self::to(Outlet::Files(Box::new(writer))))
+    }
+
+    /// Writes nothing. Call [`Self::glance`] every second or so, which also forgets old rows.
+    pub fn live() -> Recorder {
+        Self::to(Outlet::Live(Box::default()))
+    }
+
+    fn to(outlet: Outlet) -> Recorder {
+        Recorder {
             join: Join::default(),
             inference: None,
-            writer: Writer::create(dir, process)?,
+            outlet,
             rolled_ns: None,
-        })
+        }
+    }
+
+    /// The last few seconds, from a recorder that was made by [`Self::live`].
+    pub fn glance(&mut self) -> Option<Glance> {
+        let (now_ns, settled_ns) = self.join.settled();
+        match &mut self.outlet {
+            Outlet::Files(_) => None,
+            Outlet::Live(live) => live.glance(&self.join.coverage, now_ns, settled_ns),
+        }
     }
 
     /// The table that the names in events must come from.
     pub fn names(&mut self) -> &mut Names {
-        self.writer.names()
+        self.outlet.names()
     }
 
     /// Keeps only some of the rows. Call it before [`Self::begin`].
@@ -59,7 +101,9 @@ impl Recorder {
 
     /// Drops the oldest parts, to leave about the last `duration` and at most `max_bytes`.
     pub fn keep(&mut self, duration: Duration, max_bytes: u64) {
-        self.writer.keep(duration, max_bytes);
+        if let Outlet::Files(writer) = &mut self.outlet {
+ writer.keep(duration, max_bytes);
+}
     }
 
     /// From `time_ns` on, `source` reports all that it should.
@@ -88,17 +132,17 @@ impl Recorder {
     }
 
     pub fn host(&mut self, event: HostEvent) {
-        self.join.host(event, self.writer.names());
+        self.join.host(event, self.outlet.names());
     }
 
     /// The start or the end of a span that only tells of steps, and makes no row.
     pub fn step_event(&mut self, event: HostEvent) {
-        self.join.step_event(event, self.writer.names());
+        self.join.step_event(event, self.outlet.names());
     }
 
     /// The arguments of the span that has just opened.
     pub fn inputs(&mut self, tid: Tid, token: SpanToken, inputs: &[Input]) {
-        self.join.inputs(tid, token, inputs, self.writer.names());
+        self.join.inputs(tid, token, inputs, self.outlet.names());
     }
 
     /// Comes in order with its thread's host events.
@@ -113,22 +157,26 @@ impl Recorder {
 
     /// Stores what the capture measured of its own cost.
     pub fn inflation(&mut self, rows: Vec<InflationRow>) {
-        rows.into_iter().for_each(|row| self.writer.inflation(row));
+        if let Outlet::Files(writer) = &mut self.outlet {
+ rows.into_iter().for_each(|row| writer.inflation(row));
+}
     }
 
     pub fn device(&mut self, event: DeviceEvent) {
-        let names = self.writer.names();
         match event {
             DeviceEvent::Api(call) => self.join.api(call),
-            DeviceEvent::Kernel(kernel) => self.join.kernel(kernel, names),
+            DeviceEvent::Kernel(kernel) => self.join.kernel(kernel, self.outlet.names()),
             DeviceEvent::Copy(transfer) => self.join.copy(transfer),
-            DeviceEvent::Device(device) => self.writer.device(device),
+            DeviceEvent::Device(device) => match &mut self.outlet {
+ Outlet::Files(writer) => writer.device(device),
+ Outlet::Live(live) => live.device(device),
+},
         }
     }
 
     /// Counts what was lost before it reached the recorder.
     pub fn lost(&mut self, source: &'static str, reason: &'static str, count: u64) {
-        self.writer.lost((source, reason), count);
+        self.outlet.lost((source, reason), count);
     }
 
     /// Joins and writes what it can, given that every host event before the watermark has come.
@@ -136,26 +184,31 @@ impl Recorder {
     /// The watermark is also the recorder's clock, so it must move while the job is idle. Call
     /// this every 10 ms or so, and at least once in 65,536 events.
     pub fn advance(&mut self, host_watermark_ns: i64) -> Result<(), Error> {
-        match &mut self.inference {
-            None => self.join.advance(host_watermark_ns, &mut self.writer),
-            Some(inference) => {
-                self.join
-                    .advance(host_watermark_ns, &mut inference.before(&mut self.writer));
-                inference.advance(host_watermark_ns, &mut self.writer);
+        match (&mut self.outlet, &mut self.inference) {
+            (Outlet::Live(live), _) => self.join.advance(host_watermark_ns, &mut **live),
+            (Outlet::Files(writer), None) => self.join.advance(host_watermark_ns, &mut **writer),
+            (Outlet::Files(writer), Some(inference)) => {
+                self.join.advance(host_watermark_ns, &mut inference.before(&mut **writer));
+                inference.advance(host_watermark_ns, &mut **writer);
             }
         }
         self.pass_on_losses();
         let due = |rolled_ns| host_watermark_ns.abs_diff(rolled_ns) >= ROLL_NS;
-        if self.rolled_ns.is_none_or(due) || self.writer.is_full() {
+        if let Outlet::Files(writer) = &mut self.outlet
+            && (self.rolled_ns.is_none_or(due) || writer.is_full())
+        {
             self.rolled_ns = Some(host_watermark_ns);
-            self.writer.roll(&self.join.coverage)?;
+            writer.roll(&self.join.coverage)?;
         }
         Ok(())
     }
 
     /// What has been joined so far. Calls and kernels trail the job by a second or so.
     pub fn progress(&self) -> Progress {
-        let mut progress = self.writer.progress();
+        let mut progress = match &self.outlet {
+ Outlet::Files(writer) => writer.progress(),
+ Outlet::Live(live) => return live.progress,
+};
         let kernels = self.inference.as_ref().map_or(0, Inference::held);
         progress.kernels += kernels as u64;
         progress.pending_bytes += ((self.join.held_rows() + kernels) * ROW_BYTES) as u64;
@@ -164,25 +217,33 @@ impl Recorder {
 
     /// Writes all that is left and marks the trace complete.
     pub fn finish(mut self) -> Result<Progress, Error> {
+        let mut writer = match self.outlet {
+            Outlet::Files(writer) => *writer,
+            Outlet::Live(live) => return Ok(live.progress),
+        };
         match &mut self.inference {
-            None => self.join.finish(&mut self.writer),
+            None => self.join.finish(&mut writer),
             Some(inference) => {
-                self.join.finish(&mut inference.before(&mut self.writer));
-                inference.finish(&mut self.writer);
+                self.join.finish(&mut inference.before(&mut writer));
+                inference.finish(&mut writer);
             }
         }
-        self.pass_on_losses();
-        self.writer.finish(&self.join.coverage)
+        for (loss, count) in self.join.take_losses().iter() {
+            writer.lost(loss, count);
+        }
+        writer.finish(&self.join.coverage)
     }
 
     /// Removes the trace, for a capture that never began.
     pub fn discard(self) {
-        self.writer.discard();
+        if let Outlet::Files(writer) = self.outlet {
+            writer.discard();
+        }
     }
 
     fn pass_on_losses(&mut self) {
         for (loss, count) in self.join.take_losses().iter() {
-            self.writer.lost(loss, count);
+            self.outlet.lost(loss, count);
         }
     }
 }

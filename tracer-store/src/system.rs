@@ -71,8 +71,8 @@ pub enum State {
 pub struct Stall {
     pub thread: Thread,
     pub cause: StallCause,
-    /// Such as `generation 2`, `fsync` or `torch.save`.
-    pub detail: Option<Arc<str>>,
+    /// Such as `fsync` or `torch.save`.
+    pub detail: Option<&'static str>,
     pub times: Range<i64>,
 }
 

@@ -2,7 +2,7 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{diff, export, import, record::Record, report, sql};
+use crate::commands::{diff, export, import, record::Record, report, sql, top};
 
 /// Trace a running, unmodified PyTorch job from operator to kernel.
 #[derive(Parser)]
@@ -20,6 +20,7 @@ const EXAMPLES: &str = "\
 Examples:
   sudo systrace --pid 4242 --duration 10s -o trace
   sudo systrace -o trace -- python train.py
+  sudo systrace top
   systrace report trace --html report.html
   systrace sql trace \"SELECT name, sum(dur_ns) AS ns FROM kernels GROUP BY name ORDER BY ns DESC\"
   systrace export trace --format chrome -o trace.json";
@@ -37,6 +38,8 @@ impl Cli {
 pub enum Command {
     /// Capture a job (the default)
     Record(Box<Record>),
+    /// Watch a running job live, and write nothing
+    Top(top::Top),
     /// Convert other profilers' files into a trace
     Import(import::Import),
     /// Say what bounds a trace's steps, and what to try

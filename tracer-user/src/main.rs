@@ -22,6 +22,7 @@ fn main() -> ExitCode {
     };
     match command {
         Command::Record(it) => commands::record::run(&it).unwrap_or_else(|error| fail(&error)),
+        Command::Top(it) => conclude(commands::top::run(&it)),
         Command::Import(it) => conclude(commands::import::run(&it)),
         Command::Report(it) => conclude(commands::report::run(&it)),
         Command::Sql(it) => conclude(commands::sql::run(&it)),

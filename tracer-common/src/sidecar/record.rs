@@ -94,6 +94,7 @@ pub struct Device {
     pub id: u32,
     pub multiprocessors: u32,
     pub compute_capability: [u32; 2],
+    pub uuid: [u8; 16],
 }
 
 impl Record for Name {

@@ -11,7 +11,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use self::arrows::{Arrows, End};
-use crate::export::{Allocation, Arg, ArgList, Header, Link, Output, Slice, Track, Writer};
+use crate::export::{Allocation, Arg, ArgList, Header, Link, Output, Reading, Slice, Track, Writer};
 use crate::parts::RowGroup;
 
 pub(crate) struct Chrome<'a> {
@@ -121,6 +121,11 @@ impl Writer for Chrome<'_> {
         let out = self.events.open('C', owner, allocation.time_ns)?;
         let totals = allocation.totals();
         close(out, "memory", totals.map(|(key, n)| (key, Arg::Integer(n))))
+    }
+
+    fn counter(&mut self, pid: i64, reading: &Reading<'_>) -> io::Result<()> {
+        let out = self.events.open('C', Track { pid, tid: 0 }, reading.time_ns)?;
+        close(out, reading.name, [("value", Arg::Real(reading.value))])
     }
 
     fn finish(&mut self) -> io::Result<u64> {

@@ -102,13 +102,7 @@ impl<'a> Allocations<'a> {
 fn kept(columns: &Columns, sieve: &Sieve) -> impl Iterator<Item = (usize, i64)> {
     let (times, steps) = (columns.integers("time_ns"), columns.integers("step"));
     (0..columns.len()).filter_map(move |index| {
-        let row = Row {
-            table: Table::Memory,
-            step: optional(&steps, index),
-            call_id: None,
-            start_ns: times.value(index),
-            end_ns: times.value(index),
-        };
+        let row = Row::at(Table::Memory, optional(&steps, index), times.value(index));
         (row.start_ns > 0 && sieve.keeps(&row)).then_some((index, row.start_ns))
     })
 }

@@ -5,8 +5,10 @@
 //! `args` say what a row looks like, and `tracks` and `lanes` where it goes.
 
 mod args;
+mod counters;
 mod coverage;
 mod fit;
+mod folded;
 mod lanes;
 mod memory;
 mod plan;
@@ -25,6 +27,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 
 pub(crate) use self::args::{Arg, ArgList};
+pub(crate) use self::counters::Reading;
 pub(crate) use self::memory::Allocation;
 use self::plan::Plan;
 pub(crate) use self::recent::Recent;
@@ -32,6 +35,7 @@ pub(crate) use self::slices::{Link, Place, Slice};
 pub(crate) use self::timeline::Header;
 use self::timeline::{Named, Timeline};
 pub(crate) use self::tracks::Track;
+pub(crate) use self::window::Row;
 use crate::parts::RowGroup;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +44,13 @@ pub enum ExportFormat {
     Chrome,
     /// Perfetto's protobuf.
     Perfetto,
+}
+
+/// The time that a flame graph's widths stand for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Weight {
+    Cpu,
+    Gpu,
 }
 
 /// Which rows to export: those that pass each list that is given.
@@ -78,7 +89,7 @@ impl ExportOptions {
 /// What an export wrote.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ExportStats {
-    /// Rows written: one slice for each op, call, kernel, copy and step.
+    /// Rows written: one slice for each op, call, kernel, copy and step. Or folded stacks.
     pub events: u64,
     /// Arrows from a call to the device work that it launched.
     pub arrows: u64,
@@ -99,6 +110,8 @@ pub(crate) trait Writer {
     fn slice(&mut self, track: Track, slice: &Slice<'_>, args: &ArgList<'_>) -> io::Result<()>;
     /// `track` is the thread that made it, and `pid` the device or host that owns the memory.
     fn allocation(&mut self, track: Track, pid: i64, allocation: &Allocation) -> io::Result<()>;
+    /// `pid` is the device or the host that it is of. A rank's readings come after its slices.
+    fn counter(&mut self, pid: i64, reading: &Reading<'_>) -> io::Result<()>;
     /// Returns the number of arrows.
     fn finish(&mut self) -> io::Result<u64>;
     /// The size of the file so far.
@@ -154,6 +167,39 @@ pub(crate) fn export(
     warn: &mut dyn FnMut(&str),
 ) -> Result<ExportStats> {
     let selection = &options.selection;
+    let (timeline, plan) = select(trace, complete, selection, warn)?;
+    let is_partial = *selection != Selection::default();
+    let written = stream::write(&timeline, &plan, options, out, &mut |progress| {
+        warn(&fit::advise(&timeline, &plan, options, progress)?);
+        Ok(ControlFlow::Continue(()))
+    })?;
+    let has_more = is_partial && timeline.has_more_than_steps();
+    if written.first.is_none() && written.stats.allocations == 0 && has_more {
+        warn(&format!(
+            "{selection} holds only the steps themselves: \
+             the table `sources` says when more was recorded"
+        ));
+    }
+    Ok(written.stats)
+}
+
+pub(crate) fn export_folded(
+    trace: &Path,
+    selection: &Selection,
+    weight: Weight,
+    out: &mut dyn Write,
+    warn: &mut dyn FnMut(&str),
+) -> Result<ExportStats> {
+    let (timeline, plan) = select(trace, true, selection, warn)?;
+    folded::write(&timeline, &plan, weight, out)
+}
+
+fn select(
+    trace: &Path,
+    complete: bool,
+    selection: &Selection,
+    warn: &mut dyn FnMut(&str),
+) -> Result<(Timeline, Plan)> {
     let timeline = Timeline::open(trace, complete, selection)?;
     let plan = Plan::new(&timeline, selection)?;
     let is_partial = *selection != Selection::default();
@@ -169,16 +215,5 @@ pub(crate) fn export(
             timeline.contents()?
         ));
     }
-    let written = stream::write(&timeline, &plan, options, out, &mut |progress| {
-        warn(&fit::advise(&timeline, &plan, options, progress)?);
-        Ok(ControlFlow::Continue(()))
-    })?;
-    let has_more = is_partial && timeline.has_more_than_steps();
-    if written.first.is_none() && written.stats.allocations == 0 && has_more {
-        warn(&format!(
-            "{selection} holds only the steps themselves: \
-             the table `sources` says when more was recorded"
-        ));
-    }
-    Ok(written.stats)
+    Ok((timeline, plan))
 }

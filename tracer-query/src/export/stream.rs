@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use anyhow::Result;
 use tracer_store::Table;
 
-use super::coverage;
+use super::{counters, coverage};
 use super::memory::Allocations;
 use super::plan::{Plan, RankPlan};
 use super::slices::Slices;
@@ -74,6 +74,11 @@ pub(super) fn write<'a>(
         if stream.stopped {
             return Ok(stream.progress);
         }
+        counters::read(timeline, rank, plan.first_ns.unwrap_or(0), |reading| {
+            let writer = &mut *stream.writer;
+            let pid = stream.tracks.pid_of(rank.rank, reading.device, writer)?;
+            Ok(writer.counter(pid, reading)?)
+        })?;
     }
     stream.progress.stats.arrows = stream.writer.finish()?;
     stream.measure()?;

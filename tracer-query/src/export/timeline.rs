@@ -46,7 +46,7 @@ pub(crate) struct Header {
 }
 
 pub(super) struct Timeline {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     /// Of the selected ranks.
     pub(super) groups: BTreeMap<i32, Vec<RowGroup>>,
     /// Of all ranks, so that a time means the same whichever are selected.

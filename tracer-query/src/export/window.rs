@@ -12,12 +12,24 @@ use super::timeline::Step;
 use crate::parts::RowGroup;
 
 /// All that decides whether a row is kept.
-pub(super) struct Row {
-    pub(super) table: Table,
-    pub(super) step: Option<i64>,
-    pub(super) call_id: Option<i64>,
-    pub(super) start_ns: i64,
-    pub(super) end_ns: i64,
+pub(crate) struct Row {
+    pub(crate) table: Table,
+    pub(crate) step: Option<i64>,
+    pub(crate) call_id: Option<i64>,
+    pub(crate) start_ns: i64,
+    pub(crate) end_ns: i64,
+}
+
+impl Row {
+    pub(crate) fn at(table: Table, step: Option<i64>, time_ns: i64) -> Self {
+        Self {
+            table,
+            step,
+            call_id: None,
+            start_ns: time_ns,
+            end_ns: time_ns,
+        }
+    }
 }
 
 pub(super) struct Window {

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use datafusion::arrow::array::{
-    Array, ArrayRef, AsArray, Int32Array, Int64Array, RecordBatch, StringArray, UInt32Array,
+    Array, ArrayRef, AsArray, Float64Array, Int32Array, Int64Array, RecordBatch, StringArray, UInt32Array,
 };
 use datafusion::arrow::compute::{cast, take};
 use datafusion::arrow::datatypes::{DataType, Int32Type};
@@ -31,6 +31,7 @@ impl Columns {
             };
             let wanted = match field.data_type() {
                 DataType::Utf8 => Text::arrow(),
+                DataType::Float64 => DataType::Float64,
                 _ => DataType::Int64,
             };
             let array =
@@ -57,6 +58,13 @@ impl Columns {
         match self.array(name) {
             Some(array) => array.as_primitive().clone(),
             None => Int64Array::new_null(self.rows),
+        }
+    }
+
+    pub(crate) fn floats(&self, name: &str) -> Float64Array {
+        match self.array(name) {
+            Some(array) => array.as_primitive().clone(),
+            None => Float64Array::new_null(self.rows),
         }
     }
 

@@ -20,7 +20,7 @@ use self::protos::{
     ThreadDescriptor, Trace, TracePacket, TrackDescriptor, TrackEvent,
 };
 use self::strings::Strings;
-use crate::export::{Allocation, Arg, ArgList, Header, Output, Place, Slice, Track, Writer};
+use crate::export::{Allocation, Arg, ArgList, Header, Output, Place, Reading, Slice, Track, Writer};
 use crate::parts::RowGroup;
 
 pub(crate) struct Perfetto<'a> {
@@ -34,7 +34,7 @@ pub(crate) struct Perfetto<'a> {
     last_uuid: u64,
     processes: FxHashMap<i64, u64>,
     threads: FxHashMap<Track, Thread>,
-    counters: FxHashMap<(i64, &'static str), u64>,
+    counters: FxHashMap<(i64, String), u64>,
 }
 
 #[derive(Default)]
@@ -83,6 +83,21 @@ impl<'a> Perfetto<'a> {
             ..TracePacket::default()
         };
         put(self.out.room()?, packet);
+        Ok(uuid)
+    }
+
+    fn counter_track(&mut self, pid: i64, name: String, unit: i32) -> io::Result<u64> {
+        let key = (pid, name);
+        if let Some(&uuid) = self.counters.get(&key) {
+            return Ok(uuid);
+        }
+        let uuid = self.describe(TrackDescriptor {
+            name: Some(key.1.clone()),
+            parent_uuid: self.processes.get(&pid).copied(),
+            counter: Some(CounterDescriptor { unit }),
+            ..TrackDescriptor::default()
+        })?;
+        self.counters.insert(key, uuid);
         Ok(uuid)
     }
 
@@ -167,24 +182,29 @@ impl Writer for Perfetto<'_> {
 
     fn allocation(&mut self, _: Track, pid: i64, allocation: &Allocation) -> io::Result<()> {
         for (name, bytes) in allocation.totals() {
-            if !self.counters.contains_key(&(pid, name)) {
-                let unit = protos::UNIT_SIZE_BYTES;
-                let uuid = self.describe(TrackDescriptor {
-                    name: Some(format!("memory {name}")),
-                    parent_uuid: self.processes.get(&pid).copied(),
-                    counter: Some(CounterDescriptor { unit }),
-                    ..TrackDescriptor::default()
-                })?;
-                self.counters.insert((pid, name), uuid);
-            }
             let event = TrackEvent {
                 r#type: protos::TYPE_COUNTER,
-                track_uuid: self.counters[&(pid, name)],
+                track_uuid: self.counter_track(pid, format!("memory {name}"), protos::UNIT_SIZE_BYTES)?,
                 counter_value: Some(bytes),
                 ..TrackEvent::default()
             };
             put_event(self.out.room()?, allocation.time_ns, event);
         }
+        Ok(())
+    }
+
+    fn counter(&mut self, pid: i64, reading: &Reading<'_>) -> io::Result<()> {
+        let unit = match reading.name.ends_with("_bytes") {
+            true => protos::UNIT_SIZE_BYTES,
+            false => protos::UNIT_UNSPECIFIED,
+        };
+        let event = TrackEvent {
+            r#type: protos::TYPE_COUNTER,
+            track_uuid: self.counter_track(pid, reading.name.to_owned(), unit)?,
+            double_counter_value: Some(reading.value),
+            ..TrackEvent::default()
+        };
+        put_event(self.out.room()?, reading.time_ns, event);
         Ok(())
     }
 

@@ -50,6 +50,8 @@ pub(super) struct TrackEvent {
     pub(super) track_uuid: u64,
     #[prost(int64, optional, tag = "30")]
     pub(super) counter_value: Option<i64>,
+    #[prost(double, optional, tag = "44")]
+    pub(super) double_counter_value: Option<f64>,
     #[prost(fixed64, repeated, packed = "false", tag = "47")]
     pub(super) flow_ids: Vec<u64>,
 }
@@ -121,6 +123,7 @@ pub(super) struct ThreadDescriptor {
     pub(super) thread_name: String,
 }
 
+pub(super) const UNIT_UNSPECIFIED: i32 = 0;
 pub(super) const UNIT_SIZE_BYTES: i32 = 3;
 
 #[derive(Message)]

@@ -13,6 +13,8 @@ use std::sync::Arc;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::context::SessionContext;
 
+pub(crate) use self::passes::flames;
+
 /// `memory` bounds what the op lookups keep between calls, and how many ranks a pass works on at once.
 pub(crate) fn register(
     context: &SessionContext,

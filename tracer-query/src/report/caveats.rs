@@ -96,7 +96,13 @@ impl Report {
         let subject = match source {
             "ops" => "Ops",
             "cuda_calls" => "CUDA calls",
-            _ => "Kernels and copies",
+            "cupti" => "Kernels and copies",
+            // The notes of the system's sources name their own subject.
+            _ => {
+                let rows = self.sources.rows.iter().filter(|row| row.source == source);
+                let notes = rows.filter_map(|row| row.note.as_ref());
+                return notes.map(|note| format!("In this trace: {note}.")).collect();
+            }
         };
         let rows = self.sources.rows.iter().filter(|row| row.source == source);
         let notes = rows.filter_map(|row| {

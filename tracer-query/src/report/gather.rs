@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::model::{Listed, Report};
-use super::{gather_tables, gather_times};
+use super::{gather_system, gather_tables, gather_times};
 use crate::engine::Engine;
 
 /// How many rows a list of ranks or devices has at most.
@@ -21,10 +21,12 @@ pub(crate) fn gather(engine: &Engine, complete: bool) -> Result<Report> {
         let times = scope.spawn(|| gather_times::gather(engine));
         let mut report = about_capture(engine, complete)?;
         gather_tables::add_memory(engine, &mut report)?;
+        gather_system::add_sampled(engine, &mut report)?;
+        let causes = gather_system::cause_totals(engine)?;
         let tables = tables.join().unwrap_or_else(|it| panic::resume_unwind(it));
         let times = times.join().unwrap_or_else(|it| panic::resume_unwind(it));
         let (tables, times) = (tables?, times?);
-        Ok(Report {
+        let mut report = Report {
             steps: times.steps,
             step_series: times.step_series,
             host: times.host,
@@ -39,7 +41,9 @@ pub(crate) fn gather(engine: &Engine, complete: bool) -> Result<Report> {
             categories: tables.categories,
             syncs: tables.syncs,
             ..report
-        })
+        };
+        report.idle_causes = gather_system::ranked(causes, &report);
+        Ok(report)
     })
 }
 

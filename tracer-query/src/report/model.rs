@@ -35,6 +35,15 @@ plain_data! {
         pub device_in_steps: Option<DeviceTime>,
         /// Over all devices. `None` if no work has its launch.
         pub launches: Option<Launches>,
+        /// Why the devices were idle or, with none, where the steps' time went. The most time first.
+        #[serde(default)]
+        pub idle_causes: Vec<IdleCause>,
+        /// By name.
+        #[serde(default)]
+        pub counters: Vec<CounterRange>,
+        /// From sampled stacks, the most time first.
+        #[serde(default)]
+        pub source_lines: Listed<SourceLine>,
         /// In order of rank.
         pub ranks: Listed<Rank>,
         /// Those that ran anything, in order of rank and device.
@@ -79,7 +88,7 @@ plain_data! {
 
     /// What some ranks say of a source.
     pub struct Source {
-        /// `ops`, `cuda_calls` or `cupti`.
+        /// As in the table `sources`.
         pub source: String,
         /// Whether it covered nothing on them.
         pub missing: bool,
@@ -194,6 +203,32 @@ plain_data! {
         pub max_queue_depth: i64,
         /// The share of launches that found none.
         pub empty_queue_share: f64,
+    }
+
+    /// A total of `gpu_idle` or of `step_causes`, over the devices and the time that the verdict is of.
+    pub struct IdleCause {
+        pub cause: String,
+        /// Only of `unknown`.
+        pub detail: Option<String>,
+        pub total_ns: i64,
+        /// Of all the time, busy or idle.
+        pub share: f64,
+        pub remedy: String,
+    }
+
+    pub struct CounterRange {
+        pub name: String,
+        pub mean: Option<f64>,
+        pub min: Option<f64>,
+        pub max: Option<f64>,
+    }
+
+    /// A row of the view `source_lines`.
+    pub struct SourceLine {
+        pub source_line: String,
+        pub module: Option<String>,
+        pub cpu_ns: Option<i64>,
+        pub gpu_ns: Option<i64>,
     }
 
     pub struct Rank {

@@ -24,6 +24,8 @@ pub(super) enum Cell {
     Text(String),
     /// A kernel's whole name, which is shown shortened.
     Kernel(String),
+    /// Text of which the end says most.
+    Path(String),
     Figure {
         value: f64,
         text: String,
@@ -79,7 +81,7 @@ impl Cell {
     pub fn text(&self) -> &str {
         match self {
             Self::Unknown => "-",
-            Self::Text(text) | Self::Kernel(text) | Self::Figure { text, .. } => text,
+            Self::Text(text) | Self::Kernel(text) | Self::Path(text) | Self::Figure { text, .. } => text,
         }
     }
 
@@ -126,7 +128,7 @@ impl Cell {
 }
 
 /// To three significant digits, with a decimal prefix: `1.50 GB`.
-pub(super) fn metric(mut value: f64, unit: &str) -> String {
+pub(crate) fn metric(mut value: f64, unit: &str) -> String {
     let mut prefixes = ["k", "M", "G", "T", "P"].into_iter();
     let mut prefix = "";
     while value.abs() >= 999.5

@@ -41,6 +41,8 @@ impl Display for Text<'_> {
             page.split(split)?;
         }
 
+        page.table(&report.cause_table(), &["A step", "Share", "Remedy"], MOST_ROWS)?;
+
         let shares = ["Compute", "Comm. only", "Copies only", "Idle", "Overlap"];
         if report.rank_count() > 1 {
             page.table(
@@ -62,6 +64,7 @@ impl Display for Text<'_> {
         page.table(&report.operator_table(), &times, MOST_ROWS)?;
         let times = ["Calls", "Total", "Share", "Tensor Cores"];
         page.table(&report.kernel_table(), &times, MOST_ROWS)?;
+        page.table(&report.source_table(), &["Module", "CPU", "GPU"], MOST_ROWS)?;
         page.table(
             &report.copy_table(),
             &["Calls", "Total", "Bytes", "Bandwidth"],
@@ -157,8 +160,10 @@ impl Page<'_, '_> {
         let room = PAGE_COLUMNS - 2 - taken;
 
         let mut names = texts(first, rows);
-        if matches!(first.cells[0], Cell::Kernel(_)) {
-            names = shorten(&names, room);
+        match first.cells[0] {
+            Cell::Kernel(_) => names = shorten(&names, room),
+            Cell::Path(_) => names.iter_mut().for_each(|it| *it = end_of(it, room)),
+            _ => {}
         }
         let all = table.rows() as i64 + table.left_out as i64;
         let title = match all > rows as i64 {
@@ -189,18 +194,30 @@ fn texts(column: &Column, rows: usize) -> Vec<String> {
 
 /// The heading and the first `rows` cells, all of one width.
 fn aligned(column: &Column, rows: usize) -> Vec<String> {
-    const WIDEST: usize = 36;
+    // Only our own words may take more room.
+    let widest = if column.heading == "Remedy" { 54 } else { 36 };
     let mut lines = texts(column, rows);
+    if column.cells.iter().any(|it| matches!(it, Cell::Path(_))) {
+        lines.iter_mut().for_each(|it| *it = end_of(it, widest));
+    }
     lines.insert(0, column.heading.to_owned());
     let width = lines
         .iter()
         .map(|line| line.width())
         .max()
         .unwrap_or(0)
-        .min(WIDEST);
+        .min(widest);
     let align = |line: &String| match column.has_figures() {
         true => format!("{line:>width$}"),
         false => pad(line, width),
     };
     lines.iter().map(align).collect()
+}
+
+/// Drops whole parts from the front of a path until it fits.
+fn end_of(path: &str, columns: usize) -> String {
+    let ends = path.match_indices('/').map(|(at, _)| format!("…{}", &path[at..]));
+    let mut candidates = std::iter::once(path.to_owned()).chain(ends);
+    let found = candidates.find(|it| it.width() <= columns);
+    found.unwrap_or_else(|| path.to_owned())
 }

@@ -247,6 +247,7 @@ impl Forwarder {
                     (*device).computeCapabilityMajor,
                     (*device).computeCapabilityMinor,
                 ],
+                uuid: (*device).uuid.bytes.map(i8::cast_unsigned),
             };
             if !self.devices.contains(&record.id)
                 && self.writer.send_with_text(&record, text((*device).name))

@@ -157,6 +157,14 @@ impl Join {
         self.backlog.system.add(event);
     }
 
+    /// The time, and the time before which no row waits for its step and no call for its record.
+    pub(crate) fn settled(&self) -> (i64, i64) {
+        let threads = self.backlog.threads.by_tid.values();
+        let hits = threads.filter_map(|thread| thread.calls.pairing.hits.front());
+        let horizon_ns = self.backlog.host.steps.horizon();
+        (self.now_ns(), hits.fold(horizon_ns, |ns, hit| ns.min(hit.time_ns)))
+    }
+
     /// About how many rows are held back.
     pub fn held_rows(&self) -> usize {
         self.backlog.host.ops.waiting() + self.backlog.device.waiting() + self.records

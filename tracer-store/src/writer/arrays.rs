@@ -82,7 +82,7 @@ pub fn shared_texts<'a, R>(rows: &'a [R], value: impl Fn(&'a R) -> Option<&'a st
     let mut texts = Vec::new();
     let keys = rows.iter().map(|row| {
         let text = value(row)?;
-        Some(*known.entry(text.as_ptr()).or_insert_with(|| {
+        Some(*known.entry(std::ptr::from_ref(text)).or_insert_with(|| {
             texts.push(text);
             texts.len() as u32 - 1
         }))

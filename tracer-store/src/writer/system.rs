@@ -53,7 +53,7 @@ impl Row for Stall {
             pid,
             tid,
             labels(rows, |row| row.cause),
-            shared_texts(rows, |row| row.detail.as_deref()),
+            shared_texts(rows, |row| row.detail),
             ints(rows, |row| row.times.start),
             ints(rows, |row| row.times.end - row.times.start),
         ]

@@ -5,7 +5,11 @@ use std::time::Duration;
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tracer_store::Progress;
 
-pub struct Console(ProgressBar);
+pub struct Console {
+    bar: ProgressBar,
+    /// Messages that wait for the screen to be free.
+    held: Option<Vec<String>>,
+}
 
 impl Console {
     pub fn new(show_progress: bool) -> Self {
@@ -16,16 +20,27 @@ impl Console {
         };
         let style = ProgressStyle::with_template("{spinner} {wide_msg}");
         let style = style.expect("the template is valid");
-        Self(ProgressBar::with_draw_target(None, target).with_style(style))
+        let bar = ProgressBar::with_draw_target(None, target).with_style(style);
+        Self { bar, held: None }
     }
 
-    pub fn say(&self, message: &str) {
-        self.0.suspend(|| say(message));
+    pub fn say(&mut self, message: &str) {
+        match &mut self.held {
+            Some(held) => held.push(message.to_owned()),
+            None => self.bar.suspend(|| say(message)),
+        }
+    }
+
+    /// Leaves the terminal to a viewer. With `holds`, messages wait until this is dropped.
+    pub fn give_way(&mut self, holds: bool) {
+        self.bar.finish_and_clear();
+        self.bar = ProgressBar::hidden();
+        self.held = holds.then(Vec::new);
     }
 
     pub fn status(&self, status: impl Into<String>) {
-        self.0.set_message(status.into());
-        self.0.tick();
+        self.bar.set_message(status.into());
+        self.bar.tick();
     }
 
     pub fn progress(&self, elapsed: Duration, so_far: &Progress) {
@@ -49,7 +64,8 @@ impl Console {
 
 impl Drop for Console {
     fn drop(&mut self) {
-        self.0.finish_and_clear();
+        self.bar.finish_and_clear();
+        self.held.iter().flatten().for_each(|message| say(message));
     }
 }
 

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use tracer_store::Source;
-use tracer_store::event::{ApiCall, CallClass, DeviceEvent};
+use tracer_store::event::{ApiCall, CallClass, DeviceEvent, Kernel};
 
 use super::host::{Host, Recording};
 use super::ledger::Ledger;
+use crate::counters::Gpu;
 use crate::sidecar::{OBSERVER_LOSS, Observed, Observer, Orders, Sidecar, State};
 
 const LOSS_SOURCE: &str = "cupti";
@@ -175,6 +176,16 @@ impl Device {
                 LOSS_SOURCE
             };
             ledger.recorder.lost(source, reason, count);
+        }
+
+        for event in &self.events {
+            if let DeviceEvent::Kernel(Kernel { execution, .. }) = event
+                && ledger.gpus.iter().all(|it| it.device != execution.device)
+                && let Some(uuid) = sidecar.uuid_of(execution.device)
+            {
+                let device = execution.device;
+                ledger.gpus.push(Gpu { device, uuid });
+            }
         }
 
         let paused_ns = sidecar.paused_ns();

@@ -17,6 +17,8 @@ use crate::sidecar::{Observed, Observer};
 
 const SINGLE_LINKS: &str = "this kernel lacks working uprobe_multi links, so single links record \
     only the commonest operators and CUDA calls: Linux 6.10 or later records them all";
+const NO_COLLECTOR: &str = "no garbage collections: this Python is stripped, and has no DTrace \
+    markers that can be used. One from conda, pyenv or uv shows them";
 /// The observer's events are in its rings within this long.
 const OBSERVER_LATENESS_NS: i64 = 20_000_000;
 
@@ -52,6 +54,7 @@ pub struct Host {
     pub last_switched_on_ns: i64,
     watermark_ns: i64,
     pub observed: u64,
+    has_python: bool,
 }
 
 impl Host {
@@ -88,6 +91,7 @@ impl Host {
             last_switched_on_ns: i64::MAX,
             watermark_ns: 0,
             observed: 0,
+            has_python: false,
         };
         if recording == Recording::Probes {
             host.use_probes(ledger);
@@ -159,8 +163,10 @@ impl Host {
         };
         let source = match kind {
             LibraryKind::CudaRuntime | LibraryKind::CudaDriver => Source::CudaCalls,
+            LibraryKind::Python => Source::Gc,
             _ => Source::Ops,
         };
+        self.has_python |= kind == LibraryKind::Python;
         let attached = planned.and_then(|(file, plan)| {
             let names = ledger.recorder.names();
             probes
@@ -170,7 +176,7 @@ impl Host {
         });
         match attached {
             Ok(plan) => {
-                if kind.is_traceable() && !plan.functions.is_empty() {
+                if (kind.is_traceable() || source == Source::Gc) && !plan.functions.is_empty() {
                     self.planned.push(source);
                 }
                 plan.gaps.iter().for_each(|gap| ledger.warn(source, gap));
@@ -226,10 +232,29 @@ impl Host {
         }
         if ops {
             let now_ns = ledger.clock.now();
-            for &source in &self.planned {
+            for &source in self.planned.iter().filter(|&&it| it != Source::Gc) {
                 ledger.live(source, now_ns);
                 self.last_switched_on_ns = *self.ops_since_ns.get_or_insert(now_ns);
             }
+        }
+    }
+
+    /// Switches the probes of garbage collections and of `torch.save`.
+    pub fn watch_stalls(&mut self, job: &Job, is_on: bool, ledger: &mut Ledger) {
+        let Some(probes) = &mut self.probes else {
+            return;
+        };
+        let switched = probes.watch_stalls(is_on, &ledger.clock);
+        let now_ns = ledger.clock.now();
+        match switched {
+            _ if !is_on || job.has_exited() => ledger.ended(Source::Gc, now_ns),
+            Err(error) => {
+                let note = format!("no garbage collections: the kernel refused: {error:#}");
+                ledger.warn(Source::Gc, &note);
+            }
+            Ok(()) if self.planned.contains(&Source::Gc) => ledger.live(Source::Gc, now_ns),
+            Ok(()) if self.has_python => ledger.warn(Source::Gc, NO_COLLECTOR),
+            Ok(()) => {}
         }
     }
 
@@ -333,7 +358,7 @@ impl Host {
                 })?;
             (watermark_ns, more) = (watermark_ns.min(drained.watermark_ns), drained.more);
             if let Some(gap) = drained.gap.filter(|_| self.router.as_rows) {
-                ledger.missed(&[Source::Ops, Source::CudaCalls], gap);
+                ledger.missed(&[Source::Ops, Source::CudaCalls, Source::Gc], gap);
             }
         }
         self.watermark_ns = self.watermark_ns.max(watermark_ns);

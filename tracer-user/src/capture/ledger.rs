@@ -6,11 +6,14 @@ use tracer_store::{Recorder, Source};
 
 use super::console::Console;
 use crate::clock::Clock;
+use crate::counters::Gpu;
 
 pub struct Ledger {
     pub recorder: Recorder,
     pub console: Console,
     pub clock: Clock,
+    /// The devices on which the job has been seen to run something.
+    pub gpus: Vec<Gpu>,
     /// Every source that has been live, whether or not it still is.
     started: Vec<Source>,
     live: Vec<Source>,
@@ -24,6 +27,7 @@ impl Ledger {
             recorder,
             console,
             clock: Clock::start(),
+            gpus: Vec::new(),
             started: Vec::new(),
             live: Vec::new(),
             noted: Vec::new(),

@@ -12,6 +12,7 @@ mod relief;
 mod router;
 mod session;
 mod stopwatch;
+mod viewer;
 mod watch;
 mod workers;
 
@@ -34,7 +35,8 @@ pub(crate) use self::ledger::Ledger;
 pub(crate) use self::monitors::Monitor;
 pub use self::options::{Level, Options};
 use self::session::Session;
-use crate::job::{Job, pid_options};
+pub use self::viewer::{Sight, Viewer};
+use crate::job::{Job, Library, pid_options};
 use crate::probes::Probes;
 use crate::sidecar::{Orders, Sidecar};
 
@@ -43,7 +45,30 @@ pub fn attach(pid: u32, options: &Options) -> Result<()> {
     let interrupt = Interrupt::catch()?;
     let job = Arc::new(Job::open(pid)?);
     refuse_existing_output(options)?;
-    let libraries = job.libraries()?;
+    let recorder = |job: &Job| create_trace(job, options);
+    let (mut session, libraries) = arrive(job, options, recorder, &interrupt)?;
+    session.record(Some(libraries), &interrupt, None)?;
+    session.finish()
+}
+
+/// Shows a running process to `viewer`, and writes nothing.
+pub fn watch(pid: u32, options: &Options, viewer: &mut dyn Viewer) -> Result<()> {
+    let interrupt = Interrupt::catch()?;
+    let job = Arc::new(Job::open(pid)?);
+    let (mut session, libraries) = arrive(job, options, |_| Ok(Recorder::live()), &interrupt)?;
+    let shown = session.record(Some(libraries), &interrupt, Some(viewer));
+    viewer.close();
+    shown.and(session.abandon())
+}
+
+/// Brings every source into a running job. Also gives the libraries that it has.
+fn arrive<'a>(
+    job: Arc<Job>,
+    options: &'a Options,
+    recorder: impl FnOnce(&Job) -> Result<Recorder>,
+    interrupt: &Interrupt,
+) -> Result<(Session<'a>, Vec<Library>)> {
+    let (pid, libraries) = (job.pid(), job.libraries()?);
     if !libraries.iter().any(|it| it.kind.is_traceable()) {
         return Err(nothing_to_trace(&job));
     }
@@ -55,9 +80,9 @@ pub fn attach(pid: u32, options: &Options) -> Result<()> {
     } else {
         Device::off()
     };
-    let ledger = open_ledger(&job, options, true)?;
+    let ledger = open_ledger(recorder(&job)?, options, true);
     let mut session = Session::new(job, options, ledger, probes, device);
-    session.arrive(&libraries, &interrupt)?;
+    session.arrive(&libraries, interrupt)?;
     if interrupt.is_raised() {
         session.discard();
         bail!("interrupted before recording began, so there is no trace");
@@ -67,8 +92,7 @@ pub fn attach(pid: u32, options: &Options) -> Result<()> {
         let reason = why_no_probes.unwrap_or("the warnings above say why".into());
         bail!("nothing can be recorded from process {pid}: {reason}");
     }
-    session.record(Some(libraries), &interrupt)?;
-    session.finish()
+    Ok((session, libraries))
 }
 
 /// A launched job, which may still be running, and how its capture went.
@@ -123,12 +147,12 @@ pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> 
     });
     let capture = Job::open(child.id()).and_then(|job| {
         // A progress line would tangle with what the job prints.
-        let ledger = open_ledger(&job, options, !std::io::stdout().is_terminal())?;
+        let ledger = open_ledger(create_trace(&job, options)?, options, !std::io::stdout().is_terminal());
         let why_no_probes = probes.as_ref().err().map(|error| format!("{error:#}"));
         let mut session = Session::new(Arc::new(job), options, ledger, probes, device);
         nvtx.into_iter()
             .for_each(|sidecar| session.probe_nvtx(sidecar));
-        session.record(None, &interrupt)?;
+        session.record(None, &interrupt, None)?;
         if session.has_any_source() {
             return session.finish();
         }
@@ -158,7 +182,7 @@ fn load_probes(options: &Options) -> Result<Result<Probes>> {
     }
 }
 
-fn open_ledger(job: &Job, options: &Options, show_progress: bool) -> Result<Ledger> {
+fn create_trace(job: &Job, options: &Options) -> Result<Recorder> {
     let host = nix::sys::utsname::uname()?;
     let process = Process {
         rank: 0,
@@ -168,13 +192,16 @@ fn open_ledger(job: &Job, options: &Options, show_progress: bool) -> Result<Ledg
         tool: "systrace",
         level: options.level.name(),
     };
-    let recorder = Recorder::create(&options.output, process)?;
+    Ok(Recorder::create(&options.output, process)?)
+}
+
+fn open_ledger(recorder: Recorder, options: &Options, show_progress: bool) -> Ledger {
     let mut ledger = Ledger::new(recorder, Console::new(show_progress));
     if !options.inject {
         let note = "--no-inject was given: leave it out to record kernels and copies";
         ledger.explain_absence(Source::Cupti, note);
     }
-    Ok(ledger)
+    ledger
 }
 
 fn refuse_existing_output(options: &Options) -> Result<()> {

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::ledger::Ledger;
-use super::options::{Level, Options};
+use super::options::Options;
 use crate::job::Job;
 use crate::{counters, stacks, threads};
 
 /// One such source. It never fails a capture: it tells the ledger when it is live, and why not.
 pub trait Monitor {
     /// Follows the operators as they are switched on and off. Once off, it has handed over all that
-    /// it saw, and costs the job nothing.
+    /// it saw, and takes none of the job's time.
     fn switch(&mut self, is_on: bool, ledger: &mut Ledger);
 
     /// Hands over what it has seen. This comes about every 10 ms, and holds up the other sources.
@@ -22,28 +22,42 @@ pub trait Monitor {
     }
 }
 
+/// Each starts when it is first switched on, or says why it cannot.
+type Start = fn(&Arc<Job>, &mut Ledger) -> Option<Box<dyn Monitor>>;
+
 pub struct Monitors {
+    job: Arc<Job>,
+    unstarted: Vec<Start>,
     all: Vec<Box<dyn Monitor>>,
     is_on: bool,
 }
 
 impl Monitors {
-    pub fn new(job: &Arc<Job>, options: &Options, ledger: &mut Ledger) -> Self {
-        let mut all = Vec::new();
-        if options.system && options.level != Level::Minimal {
-            all.extend(threads::monitor(job, ledger));
-            all.extend(counters::monitor(job, ledger));
+    pub fn new(job: &Arc<Job>, options: &Options) -> Self {
+        let wanted: [(bool, Start); 3] = [
+            (options.watches_system(), counters::monitor),
+            (options.watches_system(), threads::monitor),
+            (options.stacks, stacks::monitor),
+        ];
+        let unstarted = wanted.into_iter().filter(|it| it.0).map(|it| it.1);
+        Self {
+            job: Arc::clone(job),
+            unstarted: unstarted.collect(),
+            all: Vec::new(),
+            is_on: false,
         }
-        if options.stacks {
-            all.extend(stacks::monitor(job, ledger));
-        }
-        Self { all, is_on: false }
     }
 
-    pub fn switch(&mut self, is_on: bool, ledger: &mut Ledger) {
-        if std::mem::replace(&mut self.is_on, is_on) != is_on {
-            self.all.iter_mut().for_each(|it| it.switch(is_on, ledger));
+    /// Returns whether that is a change.
+    pub fn switch(&mut self, is_on: bool, ledger: &mut Ledger) -> bool {
+        if std::mem::replace(&mut self.is_on, is_on) == is_on {
+            return false;
         }
+        let started = self.unstarted.drain(..);
+        self.all
+            .extend(started.filter_map(|start| start(&self.job, ledger)));
+        self.all.iter_mut().for_each(|it| it.switch(is_on, ledger));
+        true
     }
 
     pub fn poll(&mut self, ledger: &mut Ledger) {
@@ -51,6 +65,7 @@ impl Monitors {
     }
 
     pub fn finish(&mut self, ledger: &mut Ledger) {
+        self.unstarted.clear();
         self.all.drain(..).for_each(|mut it| it.finish(ledger));
     }
 }

@@ -57,11 +57,39 @@ impl Options {
         self.level == Level::Full || self.observer || self.shapes || self.memory
     }
 
+    pub(super) fn watches_system(&self) -> bool {
+        self.system && self.level != Level::Minimal
+    }
+
     pub(super) fn detail(&self) -> Detail {
         Detail {
             every_op: self.level == Level::Full,
             shapes: self.shapes,
             memory: self.memory,
+        }
+    }
+}
+
+/// Level `standard`, with no limits, and as yet no `output`.
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            output: PathBuf::new(),
+            level: Level::Standard,
+            observer: false,
+            shapes: false,
+            memory: false,
+            stacks: false,
+            system: true,
+            duration: None,
+            windows: None,
+            budget: None,
+            step_on: None,
+            max_bytes: u64::MAX,
+            keep: None,
+            baseline: None,
+            inject: true,
+            single_links: false,
         }
     }
 }

@@ -15,6 +15,7 @@ use super::monitors::Monitors;
 use super::options::{Level, Options};
 use super::pace::{Budget, Mode, Pace, Timetable, Usage};
 use super::stopwatch::{LEAST_STEPS, Share, Stopwatch};
+use super::viewer::{Sight, Viewer};
 use super::watch::{Found, Watcher};
 use super::workers::Workers;
 use crate::job::{Job, Library, LibraryKind};
@@ -24,6 +25,7 @@ use crate::windows::Windows;
 
 /// Hits do not wake the collector, as that would cost the job's threads; it looks this often.
 const POLL: Duration = Duration::from_millis(10);
+const SHOW_EVERY_NS: i64 = 1_000_000_000;
 const LEAD_IN: Duration = Duration::from_millis(20);
 const CUPTI_START_LIMIT: Duration = Duration::from_secs(60);
 const CUPTI_LEAVE_LIMIT: Duration = Duration::from_secs(20);
@@ -76,7 +78,7 @@ impl<'a> Session<'a> {
         }
         Self {
             host: Host::new(probes, options, &mut ledger),
-            monitors: Monitors::new(&job, options, &mut ledger),
+            monitors: Monitors::new(&job, options),
             job,
             options,
             ledger,
@@ -143,7 +145,7 @@ impl<'a> Session<'a> {
 
     /// Records until there is nothing more to record, the user interrupts or the job exits.
     /// `known` is `None` for a job that has just been launched.
-    pub fn record(&mut self, known: Option<Vec<Library>>, interrupt: &Interrupt) -> Result<()> {
+    pub fn record(&mut self, known: Option<Vec<Library>>, interrupt: &Interrupt, mut viewer: Option<&mut dyn Viewer>) -> Result<()> {
         self.host.start(&self.job)?;
         self.begin(known.is_none());
         let watcher = Watcher::start(
@@ -151,7 +153,10 @@ impl<'a> Session<'a> {
             known.unwrap_or_default(),
             self.host.brief(),
         );
-        let mut since_ns = None;
+        if let Some(viewer) = &viewer {
+            self.ledger.console.give_way(viewer.covers_messages());
+        }
+        let (mut since_ns, mut shown_ns) = (None, 0);
         while !interrupt.is_raised() && !self.job_exited {
             while let Some(found) = watcher.next() {
                 self.adopt(found);
@@ -166,7 +171,18 @@ impl<'a> Session<'a> {
                 .search(&self.job, now_ns, &self.ledger.recorder.progress());
             if since_ns.is_none() && self.has_any_source() {
                 since_ns = Some(self.ledger.clock.now());
-                self.announce();
+                if viewer.is_none() {
+                    self.announce();
+                }
+            }
+            if let Some(viewer) = &mut viewer {
+                if now_ns - shown_ns >= SHOW_EVERY_NS {
+                    shown_ns = now_ns;
+                    viewer.show(self.sight())?;
+                }
+                if !viewer.goes_on()? {
+                    break;
+                }
             }
             if since_ns.is_some_and(|since_ns| self.is_time_up(since_ns)) || self.is_full() {
                 break;
@@ -224,6 +240,18 @@ impl<'a> Session<'a> {
         self.ledger.recorder.inflation(rows);
         self.ledger.recorder.finish()?;
         Ok(())
+    }
+
+    /// Leaves the job, where there is no trace to complete.
+    pub fn abandon(mut self) -> Result<()> {
+        self.monitors.finish(&mut self.ledger);
+        self.wanted = Mode::OFF;
+        self.leave()?;
+        if self.job_exited {
+            let message = format!("process {} has exited", self.job.pid());
+            self.ledger.console.say(&message);
+        }
+        self.host.stop()
     }
 
     /// Removes a trace that holds nothing.
@@ -290,6 +318,16 @@ impl<'a> Session<'a> {
         self.device.is_on().map(|device| Mode { ops, device })
     }
 
+    fn sight(&mut self) -> Sight {
+        Sight {
+            pid: self.job.pid(),
+            command: self.job.command(),
+            now_ns: self.ledger.clock.now(),
+            glance: self.ledger.recorder.glance(),
+            untraced_step_ns: self.stopwatch.baseline_ns(),
+        }
+    }
+
     fn is_time_up(&self, since_ns: i64) -> bool {
         // The duration is that of whole data, so it starts again when CUPTI joins late.
         let whole_ns = since_ns.max(self.device.first_live_ns.unwrap_or(0));
@@ -320,7 +358,7 @@ impl<'a> Session<'a> {
         is_full
     }
 
-    fn announce(&self) {
+    fn announce(&mut self) {
         let until = match (self.options.duration, &self.pace) {
             (Some(duration), _) => format!("for {}", humantime::format_duration(duration)),
             (None, Pace::Windows(_)) => "until its last window ends".into(),
@@ -405,7 +443,12 @@ impl<'a> Session<'a> {
         let used_only = matches!(&self.pace, Pace::Budget(budget) if budget.trusts_used_sites());
         self.host
             .arrange(&self.job, self.wanted.ops, used_only, &mut self.ledger);
-        self.monitors.switch(self.wanted.ops, &mut self.ledger);
+        // A launched job is worth watching once it has become what it was launched for.
+        let is_watched = self.wanted.ops && (self.device.has_torch || self.device.has_driver);
+        if self.monitors.switch(is_watched, &mut self.ledger) && self.options.watches_system() {
+            self.host
+                .watch_stalls(&self.job, is_watched, &mut self.ledger);
+        }
         self.stopwatch.note(self.actual(), self.ledger.clock.now());
     }
 

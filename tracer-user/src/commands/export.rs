@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use tracer_query::{ExportFormat, ExportOptions, ExportStats, Selection, Trace};
+use tracer_query::{ExportFormat, ExportOptions, ExportStats, Selection, Trace, Weight};
 use tracer_user::capture::say;
 use tracer_user::windows::{self, Steps, Windows};
 
@@ -23,9 +23,12 @@ type Times = Vec<Range<i64>>;
 pub struct Export {
     /// The trace's folder, or another profiler's file
     trace: PathBuf,
-    /// [default: perfetto for a .pftrace, .perfetto-trace or .pb file, otherwise chrome]
+    /// [default: perfetto for a .pftrace, .perfetto-trace or .pb file, folded for a .folded file, otherwise chrome]
     #[arg(long, value_enum)]
     format: Option<Format>,
+    /// The time that a flame graph's widths stand for, with --format folded [default: cpu]
+    #[arg(long, value_enum)]
+    weight: Option<Time>,
     /// The file to write, which must not exist, or - for stdout. A .gz file is compressed
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
@@ -40,12 +43,22 @@ pub struct Export {
     ranks: Option<Ranks>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Format {
     /// Trace Event JSON, for Perfetto, chrome://tracing and HolisticTraceAnalysis
     Chrome,
     /// Perfetto's protobuf, which is smaller
     Perfetto,
+    /// Folded stacks, for flame graphs
+    Folded,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Time {
+    /// Of the samples of a capture with --stacks
+    Cpu,
+    /// Of kernels and copies
+    Gpu,
 }
 
 /// `None` is all.
@@ -79,71 +92,89 @@ impl Export {
         self.output.extension().is_some_and(|it| it == "gz")
     }
 
-    fn options(&self) -> ExportOptions {
+    fn format(&self) -> Format {
         let name = self.output.to_string_lossy();
-        let extension = name.trim_end_matches(".gz").rsplit_once('.');
-        let format = match (self.format, extension) {
-            (Some(Format::Perfetto), _)
-            | (None, Some((_, "pftrace" | "perfetto-trace" | "pb"))) => ExportFormat::Perfetto,
-            _ => ExportFormat::Chrome,
+        let by_name = match name.trim_end_matches(".gz").rsplit_once('.') {
+            Some((_, "pftrace" | "perfetto-trace" | "pb")) => Format::Perfetto,
+            Some((_, "folded")) => Format::Folded,
+            _ if self.weight.is_some() => Format::Folded,
+            _ => Format::Chrome,
         };
-        ExportOptions {
-            selection: Selection {
-                steps: self.steps.clone(),
-                durations: self.durations.clone(),
-                ranks: self.ranks.clone().and_then(|ranks| ranks.0),
-            },
-            ..ExportOptions::new(format)
+        self.format.unwrap_or(by_name)
+    }
+
+    fn write(&self, trace: &Trace, file: &mut dyn Write) -> Result<ExportStats> {
+        let selection = Selection {
+            steps: self.steps.clone(),
+            durations: self.durations.clone(),
+            ranks: self.ranks.clone().and_then(|ranks| ranks.0),
+        };
+        let mut warn = |warning: &str| say(&format!("warning: {warning}"));
+        let mut out = BufWriter::with_capacity(1 << 20, file);
+        let mut timeline = |format| {
+            let options = ExportOptions {
+                selection: selection.clone(),
+                ..ExportOptions::new(format)
+            };
+            trace.export(&options, &mut out, &mut warn)
+        };
+        let stats = match (self.format(), self.weight) {
+            (Format::Chrome, _) => timeline(ExportFormat::Chrome),
+            (Format::Perfetto, _) => timeline(ExportFormat::Perfetto),
+            (_, Some(Time::Gpu)) => trace.export_folded(&selection, Weight::Gpu, &mut out, &mut warn),
+            _ => trace.export_folded(&selection, Weight::Cpu, &mut out, &mut warn),
+        }?;
+        out.flush()?;
+        if stats.left_out > 0 {
+            warn(&format!(
+                "{} rows have impossible times and were left out",
+                stats.left_out
+            ));
         }
+        if stats.cut > 0 {
+            say(&format!(
+                "spans that reach far outside the selection were cut short ({}): \
+                 their argument `cut from (ns)` has the whole duration",
+                stats.cut
+            ));
+        }
+        Ok(stats)
     }
 }
 
 pub fn run(export: &Export) -> Result<()> {
-    let (output, options) = (&export.output, export.options());
+    let (output, format) = (&export.output, export.format());
+    ensure!(
+        export.weight.is_none() || format == Format::Folded,
+        "--weight is for flame graphs: leave it out, or pass --format folded"
+    );
     if output == Path::new("-") {
         ensure!(
-            options.format == ExportFormat::Chrome || !io::stdout().is_terminal(),
+            format != Format::Perfetto || !io::stdout().is_terminal(),
             "Perfetto's format is not text: name a file with -o, or redirect stdout"
         );
         let trace = open(&export.trace)?;
-        return write(&trace, &options, &mut io::stdout()).map(drop);
+        return export.write(&trace, &mut io::stdout()).map(drop);
     }
     let file = NewFile::check(output, "-o")?;
     let trace = open(&export.trace)?;
     let stats = file.write(|file| {
         if !export.is_compressed() {
-            return write(&trace, &options, file);
+            return export.write(&trace, file);
         }
         let mut gzip = GzEncoder::new(file, Compression::new(2));
-        let stats = write(&trace, &options, &mut gzip)?;
+        let stats = export.write(&trace, &mut gzip)?;
         gzip.finish()?;
         Ok(stats)
     })?;
+    let (what, viewer) = match format {
+        Format::Folded => ("stacks", "https://www.speedscope.app, or with flamegraph.pl"),
+        _ => ("events", "https://ui.perfetto.dev"),
+    };
     say(&format!(
-        "wrote {} events to {}: open it at https://ui.perfetto.dev",
+        "wrote {} {what} to {}: open it at {viewer}",
         stats.events + stats.allocations,
         output.display()
     ));
     Ok(())
-}
-
-fn write(trace: &Trace, options: &ExportOptions, file: &mut dyn Write) -> Result<ExportStats> {
-    let mut warn = |warning: &str| say(&format!("warning: {warning}"));
-    let mut out = BufWriter::with_capacity(1 << 20, file);
-    let stats = trace.export(options, &mut out, &mut warn)?;
-    out.flush()?;
-    if stats.left_out > 0 {
-        warn(&format!(
-            "{} rows have impossible times and were left out",
-            stats.left_out
-        ));
-    }
-    if stats.cut > 0 {
-        say(&format!(
-            "spans that reach far outside the selection were cut short ({}): \
-             their argument `cut from (ns)` has the whole duration",
-            stats.cut
-        ));
-    }
-    Ok(stats)
 }

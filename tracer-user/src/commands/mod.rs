@@ -11,4 +11,5 @@ pub mod report;
 mod shell;
 pub mod sql;
 mod sweeper;
+pub mod top;
 mod units;

@@ -10,7 +10,6 @@ mod seccomp;
 mod threads;
 mod tracee;
 mod trampoline;
-mod unwind;
 
 use std::time::{Duration, Instant};
 use std::{panic, thread};

@@ -7,7 +7,8 @@
 use libc::user_regs_struct;
 use procfs::process::MMapPath;
 
-use super::{tracee, unwind};
+use super::tracee;
+use crate::job::unwind;
 use crate::job::modules::{Modules, Role};
 
 /// Enough for the saved vector registers, `pthread_create`, and lazy binding within it.

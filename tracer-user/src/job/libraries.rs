@@ -12,6 +12,8 @@ use anyhow::{Result, ensure};
 /// In the order of probing: a library comes after those that complete what it shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LibraryKind {
+    /// The interpreter, or the program that only starts it.
+    Python,
     /// Where exceptions are caught.
     CxxRuntime,
     /// It has its own copy of the boxed dispatch, which may stand in for libtorch's.
@@ -44,6 +46,7 @@ impl LibraryKind {
             b"libcudart" => Self::CudaRuntime,
             b"libcuda" => Self::CudaDriver,
             b"libstdc++" | b"libc++abi" => Self::CxxRuntime,
+            b"python" | b"python3" | b"libpython3" => Self::Python,
             _ => return None,
         })
     }
@@ -63,18 +66,22 @@ pub struct Library {
 impl Library {
     /// Opens the very file that is mapped.
     pub fn open(&self) -> Result<File> {
-        let (pid, (start, end)) = (self.pid, self.addresses);
-        let file = open_file(format!("/proc/{pid}/map_files/{start:x}-{end:x}").as_ref());
-        // `map_files` needs CAP_SYS_ADMIN. The path will do if it still leads to the same file.
-        let file = file.or_else(|_| {
-            let relative = self.path.strip_prefix("/").unwrap_or(&self.path);
-            open_file(&Path::new(&format!("/proc/{pid}/root")).join(relative))
-        })?;
-        let metadata = file.metadata()?;
-        ensure!(metadata.is_file(), "it is not a regular file");
-        ensure!(metadata.ino() == self.identity.1, "it has been replaced");
-        Ok(file)
+        open_mapped(self.pid, self.addresses, &self.path, self.identity.1)
     }
+}
+
+/// Opens the file of the mapping at `start..end`, whose path is as the job sees it.
+pub fn open_mapped(pid: u32, (start, end): (u64, u64), path: &Path, inode: u64) -> Result<File> {
+    let file = open_file(format!("/proc/{pid}/map_files/{start:x}-{end:x}").as_ref());
+    // `map_files` needs CAP_SYS_ADMIN. The path will do if it still leads to the same file.
+    let file = file.or_else(|_| {
+        let relative = path.strip_prefix("/").unwrap_or(path);
+        open_file(&Path::new(&format!("/proc/{pid}/root")).join(relative))
+    })?;
+    let metadata = file.metadata()?;
+    ensure!(metadata.is_file(), "it is not a regular file");
+    ensure!(metadata.ino() == inode, "it has been replaced");
+    Ok(file)
 }
 
 /// Does not wait, should the path now be a pipe.

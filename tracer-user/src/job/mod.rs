@@ -1,8 +1,10 @@
 //! The traced process, seen from outside.
 
+mod candidates;
 mod libraries;
 pub(crate) mod memory;
 pub(crate) mod modules;
+pub(crate) mod unwind;
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -12,8 +14,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use procfs::process::Process;
+use procfs::process::{Process, Task};
 
+pub use self::candidates::{Candidate, candidates};
+pub(crate) use self::libraries::open_mapped;
 pub use self::libraries::{Library, LibraryKind};
 
 pub const NEEDS_ROOT: &str = "run systrace as root, with sudo";
@@ -101,12 +105,22 @@ impl Job {
         Ok(libraries::parse(self.pid, &maps))
     }
 
+    pub fn threads(&self) -> impl Iterator<Item = Task> {
+        self.process.tasks().into_iter().flatten().flatten()
+    }
+
+    pub fn children(&self) -> impl Iterator<Item = Self> {
+        let pids = (self.threads()).flat_map(|task| task.children().unwrap_or_default());
+        pids.filter_map(|pid| Self::open(pid).ok())
+    }
+
+    pub fn resident_bytes(&self) -> Option<u64> {
+        Some(self.process.statm().ok()?.resident * procfs::page_size())
+    }
+
     /// Descendants that have a traceable library: what a launcher's pid was probably meant for.
     pub fn traceable_descendants(&self) -> Vec<u32> {
-        let tasks = self.process.tasks().into_iter().flatten().flatten();
-        let children = tasks.flat_map(|task| task.children().unwrap_or_default());
-        let children = children.filter_map(|pid| Self::open(pid).ok());
-        let found = children.flat_map(|child| {
+        let found = self.children().flat_map(|child| {
             let libraries = child.libraries().unwrap_or_default();
             if libraries.iter().any(|it| it.kind.is_traceable()) {
                 vec![child.pid]

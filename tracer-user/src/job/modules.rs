@@ -139,12 +139,16 @@ impl Module {
         None
     }
 
+    /// Its stretches of code.
+    pub fn code(&self) -> impl Iterator<Item = &Range<u64>> {
+        let segments = self.segments.iter();
+        segments.filter_map(|(range, is_code)| is_code.then_some(range))
+    }
+
     /// The unused ends of the last pages of its code.
     pub fn padding(&self) -> impl Iterator<Item = Range<u64>> {
-        self.segments
-            .iter()
-            .filter(|(_, is_code)| *is_code)
-            .filter_map(|(code, _)| {
+        self.code()
+            .filter_map(|code| {
                 let gap = code.end..code.end.checked_next_multiple_of(PAGE)?;
                 let is_used = |(other, _): &(Range<u64>, bool)| {
                     other.start < gap.end && gap.start < other.end
@@ -207,10 +211,8 @@ impl<'a> Modules<'a> {
     }
 
     fn index_of(&self, code: u64) -> Option<usize> {
-        let has = |(range, is_code): &(Range<u64>, bool)| *is_code && range.contains(&code);
-        self.all
-            .iter()
-            .position(|module| module.segments.iter().any(has))
+        let has = |module: &Module| module.code().any(|range| range.contains(&code));
+        self.all.iter().position(has)
     }
 
     pub fn containing(&self, code: u64) -> Option<&Module> {

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use tracer_common::probe::{Action, Hit, NAME_BYTES};
 use tracer_store::event::{CallClass, Ending, HostEvent, NameId, SpanKind, SpanToken, Tid};
 use tracer_store::names::Names;
+use tracer_store::system::{self, Stall};
 
 use super::operators;
 use super::plan::Role;
@@ -22,6 +23,7 @@ const MAX_THREADS: usize = 4096;
 pub trait Sink {
     fn names(&mut self) -> &mut Names;
     fn event(&mut self, event: HostEvent);
+    fn stall(&mut self, stall: Stall);
     fn lost(&mut self, reason: &'static str);
 }
 
@@ -30,6 +32,21 @@ struct Frame {
     function: u32,
     /// Absent for a boxed operator that is not recorded, whose exit still has to match.
     token: Option<SpanToken>,
+    /// It has yet to be given its end.
+    stall: Option<Box<Stall>>,
+}
+
+impl Frame {
+    fn close(self, ending: Ending, at: (Tid, i64), sink: &mut impl Sink) {
+        match self.stall {
+            None => close(self.token, ending, at, sink),
+            Some(_) if ending == Ending::Lost => sink.lost("stall end not seen"),
+            Some(mut stall) => {
+                stall.times.end = at.1;
+                sink.stall(*stall);
+            }
+        }
+    }
 }
 
 #[derive(Default)]
@@ -94,6 +111,12 @@ impl Frames {
         }
     }
 
+    pub fn forget_stalls(&mut self) {
+        for thread in self.threads.values_mut() {
+            thread.frames.retain(|frame| frame.stall.is_none());
+        }
+    }
+
     /// `name` is what followed the hit in its record.
     pub fn feed(&mut self, hit: &Hit, time_ns: i64, name: &[u8], sink: &mut impl Sink) {
         let function = hit.tag.function();
@@ -124,7 +147,17 @@ impl Frames {
         let token = SpanToken(self.last_token);
         let at = (tid, time_ns);
 
+        let mut stall = None;
         let span = match (action, role) {
+            (Action::Enter, Role::Stall { cause, detail }) => {
+                stall = Some(Box::new(Stall {
+                    thread: system::Thread { child: None, tid },
+                    cause,
+                    detail,
+                    times: time_ns..time_ns,
+                }));
+                None
+            }
             (Action::Enter, Role::Span { kind, name }) => Some((kind, name)),
             (Action::EnterBoxedFirst | Action::EnterBoxedSecond, _) => boxed_operator(name, sink),
             (
@@ -174,6 +207,7 @@ impl Frames {
             stack_pointer,
             function,
             token: span.map(|_| token),
+            stall,
         });
         if let Some((kind, name)) = span {
             sink.event(HostEvent::Open {
@@ -219,14 +253,14 @@ impl Thread {
         self.unwind(stack_pointer - 1, Ending::Lost, at, sink);
         if let Some(frame) = self.frames.pop_if(|frame| frame.function == function) {
             self.just_returned = frame.stack_pointer;
-            close(frame.token, Ending::Returned, at, sink);
+            frame.close(Ending::Returned, at, sink);
         }
     }
 
     /// Closes the frames that were entered at or below a stack pointer.
     fn unwind(&mut self, stack_pointer: u64, ending: Ending, at: (Tid, i64), sink: &mut impl Sink) {
         while let Some(frame) = self.frames.pop_if(|it| it.stack_pointer <= stack_pointer) {
-            close(frame.token, ending, at, sink);
+            frame.close(ending, at, sink);
         }
     }
 }

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use anyhow::Result;
-use tracer_common::probe::Cookie;
 use tracer_store::event::CallClass;
 
 use super::plan::{Function, Role};
-use super::program::{Link, Program};
+use super::program::{Link, Point, Program};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Group {
@@ -21,6 +20,7 @@ pub enum Group {
     /// The driver's launches, and graph launches, copies and memsets.
     Submissions,
     RuntimeLaunches,
+    Stalls,
 }
 
 impl Group {
@@ -37,6 +37,7 @@ impl Group {
                 ..
             } => Self::RuntimeLaunches,
             Role::Call { .. } => Self::Submissions,
+            Role::Stall { .. } => Self::Stalls,
             Role::Span { .. } | Role::Other => Self::Ops,
         }
     }
@@ -46,7 +47,7 @@ impl Group {
 struct Batch {
     group: Group,
     file: Arc<File>,
-    sites: Vec<(u64, Cookie)>,
+    sites: Vec<Point>,
     /// Empty while detached.
     links: Vec<Link>,
 }
@@ -59,7 +60,7 @@ pub struct Groups {
 }
 
 impl Groups {
-    pub fn add(&mut self, group: Group, file: Arc<File>, sites: Vec<(u64, Cookie)>) {
+    pub fn add(&mut self, group: Group, file: Arc<File>, sites: Vec<Point>) {
         let links = Vec::new();
         self.batches.push(Batch {
             group,
@@ -83,7 +84,7 @@ impl Groups {
         self.batches.retain_mut(|batch| {
             if wanted(batch.group) && batch.links.is_empty() {
                 let mut sites = batch.sites.clone();
-                sites.retain(|(_, cookie)| has_place(batch.group, cookie.tag().function()));
+                sites.retain(|it| has_place(batch.group, it.cookie.tag().function()));
                 if sites.is_empty() {
                     return true;
                 }

@@ -18,11 +18,12 @@ use tracer_common::probe::{Cookie, Hit, Tag};
 use tracer_store::Recorder;
 use tracer_store::event::HostEvent;
 use tracer_store::names::Names;
+use tracer_store::system::{Stall, SystemEvent};
 
 use self::frames::{Frames, Sink};
 use self::groups::{Group, Groups};
 use self::plan::{Plan, Scope};
-use self::program::Program;
+use self::program::{Point, Program};
 use crate::clock::Clock;
 use crate::job::{Job, Namespace};
 
@@ -52,7 +53,7 @@ pub struct Wanted {
 }
 
 struct Probed {
-    marks_steps: bool,
+    group: Group,
     is_used: bool,
 }
 
@@ -65,8 +66,10 @@ pub struct Probes {
     functions: Vec<Probed>,
     pid: u32,
     wanted: Wanted,
-    /// Attaching and removing take time, so hits of anything but the step probe count from here.
+    /// Attaching and removing take time, so hits of operators and calls count from here.
     ops_from_ns: i64,
+    /// The same for the probes of stalls.
+    stalls_from_ns: i64,
     hits: u64,
     /// Dropped hits in all, and those before the latest hit that was read.
     dropped: u64,
@@ -84,6 +87,7 @@ impl Probes {
             pid: 0,
             wanted: Wanted::default(),
             ops_from_ns: i64::MAX,
+            stalls_from_ns: i64::MAX,
             hits: 0,
             dropped: 0,
             dropped_before: 0,
@@ -119,12 +123,13 @@ impl Probes {
             let role = function.role.map_name(|name| names.intern(name));
             let number = self.frames.add_function(role);
             self.functions.push(Probed {
-                marks_steps: function.marks_steps,
+                group: Group::of(function),
                 is_used: false,
             });
-            let sites = function.sites.iter().map(|site| {
-                let cookie = Cookie::new(Tag::new(site.action, number), site.condition);
-                (site.file_offset, cookie)
+            let sites = function.sites.iter().map(|site| Point {
+                file_offset: site.file_offset,
+                semaphore: site.semaphore,
+                cookie: Cookie::new(Tag::new(site.action, number), site.condition),
             });
             groups.entry(Group::of(function)).or_default().extend(sites);
         }
@@ -147,6 +152,13 @@ impl Probes {
         applied
     }
 
+    /// Switches the probes of stalls, which do not depend on what records the operators.
+    pub fn watch_stalls(&mut self, is_on: bool, clock: &Clock) -> Result<()> {
+        self.frames.forget_stalls();
+        self.stalls_from_ns = if is_on { clock.now() } else { i64::MAX };
+        self.apply()
+    }
+
     /// Gives up the operators that are open, before their probes go.
     pub fn abandon_ops(
         &mut self,
@@ -154,7 +166,7 @@ impl Probes {
         recorder: &mut Recorder,
         route: impl FnMut(HostEvent, &mut Recorder),
     ) {
-        let is_gone = |function: u32| !self.functions[function as usize].marks_steps;
+        let is_gone = |function: u32| self.functions[function as usize].group != Group::Steps;
         self.frames
             .abandon_functions(is_gone, time_ns, &mut Output { recorder, route });
     }
@@ -169,6 +181,7 @@ impl Probes {
         let runtime_launches = launches && !self.frames.driver_sees_launches();
         let is_wanted = |group| match group {
             Group::Steps => true,
+            Group::Stalls => self.stalls_from_ns != i64::MAX,
             Group::Ops | Group::Syncs => ops,
             Group::Submissions => ops && launches,
             Group::RuntimeLaunches => ops && runtime_launches,
@@ -215,7 +228,12 @@ impl Probes {
                 return out.lost("unknown probe");
             };
             function.is_used = true;
-            if function.marks_steps || time_ns >= self.ops_from_ns {
+            let from_ns = match function.group {
+                Group::Steps => 0,
+                Group::Stalls => self.stalls_from_ns,
+                _ => self.ops_from_ns,
+            };
+            if time_ns >= from_ns {
                 self.frames.feed(&hit, time_ns, name, out);
             }
             self.latest_ns = time_ns;
@@ -249,6 +267,10 @@ impl<F: FnMut(HostEvent, &mut Recorder)> Sink for Output<'_, F> {
 
     fn event(&mut self, event: HostEvent) {
         (self.route)(event, self.recorder);
+    }
+
+    fn stall(&mut self, stall: Stall) {
+        self.recorder.system(SystemEvent::Stall(stall));
     }
 
     fn lost(&mut self, reason: &'static str) {

@@ -6,6 +6,9 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use anyhow::{Context, Result};
 use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_type};
+use tracer_common::probe::Cookie;
+
+use super::program::Point;
 
 const ATTACH_TYPE: u32 = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
 
@@ -46,19 +49,20 @@ impl MultiProgram {
     /// Linux 6.6 to 6.9 first matched one thread only, which would lose the backward pass. The
     /// commit that fixed it, 46ba0e49b642, also began to reject a negative pid before the path.
     pub fn is_usable(&self) -> bool {
-        let error = |pid| self.attach("/", &[0], &[0], pid).err()?.raw_os_error();
+        let nowhere = [Point {
+            file_offset: 0,
+            semaphore: 0,
+            cookie: Cookie(0),
+        }];
+        let error = |pid| self.attach("/", &nowhere, pid).err()?.raw_os_error();
         error(0) == Some(libc::EBADF) && error(u32::MAX) == Some(libc::EINVAL)
     }
 
     /// Closing the result removes the probes.
-    pub fn attach(
-        &self,
-        path: &str,
-        offsets: &[u64],
-        cookies: &[u64],
-        pid: u32,
-    ) -> io::Result<OwnedFd> {
-        assert_eq!(offsets.len(), cookies.len());
+    pub fn attach(&self, path: &str, sites: &[Point], pid: u32) -> io::Result<OwnedFd> {
+        let column = |field: fn(&Point) -> u64| sites.iter().map(field).collect::<Vec<_>>();
+        let (offsets, cookies) = (column(|it| it.file_offset), column(|it| it.cookie.0));
+        let semaphores = column(|it| it.semaphore);
         let path = CString::new(path)?;
         let mut attributes = zeroed_attributes();
         attributes.link_create.__bindgen_anon_1.prog_fd = self.0.as_raw_fd() as u32;
@@ -67,6 +71,7 @@ impl MultiProgram {
         let link = unsafe { &mut attributes.link_create.__bindgen_anon_3.uprobe_multi };
         link.path = path.as_ptr() as u64;
         link.offsets = offsets.as_ptr() as u64;
+        link.ref_ctr_offsets = semaphores.as_ptr() as u64;
         link.cookies = cookies.as_ptr() as u64;
         link.cnt = offsets.len() as u32;
         link.pid = pid;

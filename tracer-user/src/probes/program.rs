@@ -1,7 +1,6 @@
 //! The loaded eBPF program: its maps, and the links that attach it.
 
 use std::fs::File;
-use std::io;
 use std::num::NonZeroU32;
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -11,17 +10,25 @@ use aya::programs::UProbe;
 use aya::programs::uprobe::{UProbeAttachLocation, UProbeAttachPoint, UProbeScope};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tracer_common::probe::{Cookie, Settings};
 
 use super::multi::MultiProgram;
 use crate::job::{NEEDS_ROOT, Namespace};
+use crate::ring;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
 const PROGRAM: &str = "on_hit";
 
 /// Attached probes. Dropping this removes them, which takes about 100 ms.
 pub type Link = Box<dyn Send>;
+
+/// A site, as the kernel takes it.
+#[derive(Clone, Copy)]
+pub struct Point {
+    pub file_offset: u64,
+    pub semaphore: u64,
+    pub cookie: Cookie,
+}
 
 pub struct Program {
     ebpf: Ebpf,
@@ -36,10 +43,7 @@ pub struct Program {
 impl Program {
     pub fn load(force_single_links: bool) -> Result<Self> {
         Self::try_load(force_single_links).map_err(|error| {
-            let mut causes = error
-                .chain()
-                .filter_map(|it| it.downcast_ref::<io::Error>());
-            if causes.any(|cause| cause.raw_os_error() == Some(libc::EPERM)) {
+            if ring::lacks_rights(&error) {
                 anyhow!("no permission to load eBPF programs: {NEEDS_ROOT}")
             } else {
                 error.context("eBPF probes need Linux 5.15 or later with CONFIG_UPROBE_EVENTS")
@@ -78,28 +82,19 @@ impl Program {
         self.multi.is_some()
     }
 
-    /// Probes `sites`, as file offsets, in the one process.
-    pub fn attach(&mut self, file: &File, sites: &[(u64, Cookie)], pid: u32) -> Result<Vec<Link>> {
+    /// Probes `sites` in the one process.
+    pub fn attach(&mut self, file: &File, sites: &[Point], pid: u32) -> Result<Vec<Link>> {
         // To the kernel, zero would mean every process on the machine.
         let pid = NonZeroU32::new(pid).context("pid 0 is no process")?;
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         if let Some(multi) = &self.multi {
-            let (offsets, cookies): (Vec<_>, Vec<_>) = sites
-                .iter()
-                .map(|&(offset, cookie)| (offset, cookie.0))
-                .unzip();
-            return Ok(vec![Box::new(multi.attach(
-                &path,
-                &offsets,
-                &cookies,
-                pid.get(),
-            )?)]);
+            return Ok(vec![Box::new(multi.attach(&path, sites, pid.get())?)]);
         }
         let program = single_program(&mut self.ebpf)?;
-        let links = sites.iter().map(|&(offset, cookie)| {
+        let links = sites.iter().map(|site| {
             let point = UProbeAttachPoint {
-                location: UProbeAttachLocation::AbsoluteOffset(offset),
-                cookie: Some(cookie.0),
+                location: UProbeAttachLocation::AbsoluteOffset(site.file_offset),
+                cookie: Some(site.cookie.0),
             };
             let id = program.attach(point, &path, UProbeScope::OneProcess(pid))?;
             Ok(Box::new(program.take_link(id)?) as Link)
@@ -120,19 +115,11 @@ impl Program {
     }
 
     /// Hands over up to `limit` records, and tells whether that left the ring empty.
-    pub fn drain(&mut self, limit: usize, mut take: impl FnMut(&[u8])) -> bool {
+    pub fn drain(&mut self, limit: usize, take: impl FnMut(&[u8])) -> bool {
         if let Some(logger) = &mut self.logger {
             logger.flush();
         }
-        for _ in 0..limit {
-            match self.hits.next() {
-                Some(record) => take(&record),
-                None => break,
-            }
-        }
-        // A record that is still being written also stops the loop, with others behind it.
-        let mut ring = [PollFd::new(self.hits.as_fd(), PollFlags::POLLIN)];
-        poll(&mut ring, PollTimeout::ZERO) == Ok(0)
+        ring::drain(&mut self.hits, limit, take)
     }
 
     /// How many hits have found the ring full so far.

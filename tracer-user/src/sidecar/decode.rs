@@ -1,6 +1,6 @@
 //! Turns the ring's words into events. The words come from the job, so they can be anything.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 use tracer_common::sidecar::calls::{CALLS, Class};
 use tracer_common::sidecar::record::{self, MAX_TEXT_BYTES, Record, Tag};
 use tracer_store::event::{
@@ -24,7 +24,8 @@ pub struct Decoder {
     name_bytes: usize,
     /// By index in `CALLS`, for the calls seen so far.
     call_names: Vec<Option<NameId>>,
-    devices: FxHashSet<u32>,
+    /// Each with its UUID.
+    pub devices: FxHashMap<u32, [u8; 16]>,
 }
 
 impl Decoder {
@@ -73,7 +74,7 @@ impl Decoder {
                 if self.devices.len() == MAX_DEVICES {
                     return None;
                 }
-                if self.devices.insert(device.id) {
+                if self.devices.insert(device.id, device.uuid).is_none() {
                     out.push(DeviceEvent::Device(Device {
                         id: device.id,
                         name: text(words),

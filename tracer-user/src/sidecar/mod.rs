@@ -237,6 +237,11 @@ impl Sidecar {
             .load(Ordering::Relaxed)
     }
 
+    /// Once CUPTI has described the device.
+    pub fn uuid_of(&self, device: u32) -> Option<[u8; 16]> {
+        self.decoder.devices.get(&device).copied()
+    }
+
     /// Whether a pause has left CUPTI attached.
     pub fn cupti_lingers(&self) -> bool {
         let header = self.channel.header();

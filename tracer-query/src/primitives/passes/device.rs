@@ -10,7 +10,7 @@ use tracer_store::Table;
 use super::Pass;
 use super::ids::Ids;
 use super::intervals::{Frames, Mix, Mixer, Span, Times, length_within};
-use super::rank::{Rank, Step, known, span};
+use super::rank::{EVER, Rank, Step, known, span};
 use super::rows::{Layout, Rows};
 use crate::parts::{Columns, Decode, InStartOrder};
 use crate::primitives::kernel_kinds::{KernelType, kernel_type};
@@ -47,33 +47,14 @@ const MEMORY: Mix = 1 << KernelType::Memory as usize;
 /// Idle, and the next work not yet launched.
 const STARVED: Mix = 1 << 3;
 
-/// Holds every time of a trace.
-const EVER: Span = 0..i64::MAX;
-
 fn run(rank: &Rank) -> Result<Vec<RecordBatch>> {
-    let groups = || {
-        rank.groups(Table::Kernels)
-            .chain(rank.groups(Table::Copies))
-    };
-    let launches = Launches::read(rank, groups().next().is_some())?;
+    let launches = Launches::read(rank, rank.work().next().is_some())?;
     let steps = rank.steps()?;
-    let mut watched = rank.coverage("cupti")?;
-    if watched.is_empty() {
-        watched.push(EVER);
-    }
-    // Until a capture has ended, later work may be missing rather than absent.
-    let latest = groups().map(|group| *group.keys.end()).max().unwrap_or(0);
-    let mut watched_steps = watched.clone();
-    watched_steps.retain_mut(|it| {
-        if it.end == EVER.end {
-            it.end = latest;
-        }
-        it.start < it.end
-    });
+    let (watched, watched_steps) = rank.device_coverage()?;
 
     let mut together = Activity::new(&watched, &[], &[]);
     let mut devices = BTreeMap::new();
-    let mut ordered = InStartOrder::<Work>::new(groups().cloned());
+    let mut ordered = InStartOrder::<Work>::new(rank.work().cloned());
     while let Some((work, row)) = ordered.next_row()? {
         let ran = span(work.starts.value(row), work.durations.value(row).max(0));
         let launch = known(&work.calls, row).and_then(|id| launches.start_of(id));

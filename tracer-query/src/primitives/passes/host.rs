@@ -6,11 +6,12 @@ use anyhow::Result;
 use datafusion::arrow::array::RecordBatch;
 use rustc_hash::FxHashMap;
 use tracer_store::Table;
+use tracer_store::idle::{call_blocks, copy_blocks};
 
 use super::host_times::{self, Activities, Activity};
 use super::names::Names;
 use super::op_tree::{self, OpTree};
-use super::rank::{Rank, known, span};
+use super::rank::{Rank, known, labels, span};
 use super::rows::{Layout, Rows};
 use super::{Pass, kernel_groups};
 
@@ -40,15 +41,17 @@ const SYNCS: Layout = Layout {
 fn run(rank: &Rank) -> Result<Vec<RecordBatch>> {
     let (mut names, mut host) = (Names::default(), Activities::default());
     let mut tree = OpTree::read(rank, &mut names, &mut host)?;
-    let copies = read_copies(rank)?;
-    let syncs = read_calls(rank, &copies.blocks, &mut tree, &mut names, &mut host)?;
+    let syncs = read_calls(rank, &mut tree, &mut names, &mut host)?;
     let times = host.finish(rank)?;
     tree.settle_host_time();
-    for (op, ns) in copies.by_op {
-        if let Some(place) = tree.find(Some(op)) {
-            tree.add_work(place, ns);
+    rank.scan(Table::Copies, &["op_id", "dur_ns"], |it| {
+        let (ops, durations) = (it.integers("op_id"), it.integers("dur_ns"));
+        for row in 0..it.len() {
+            if let Some(place) = tree.find(known(&ops, row)) {
+                tree.add_work(place, durations.value(row));
+            }
         }
-    }
+    })?;
     let kernels = kernel_groups::read(rank, &mut tree, &mut names)?;
     let mut tables = [Table::RuntimeCalls, Table::Kernels].into_iter();
     let uses_device = tables.any(|table| rank.groups(table).next().is_some());
@@ -56,34 +59,18 @@ fn run(rank: &Rank) -> Result<Vec<RecordBatch>> {
     tables.map(|rows| rows.finish(rank.rank)).collect()
 }
 
-#[derive(Default)]
-struct Copies {
-    by_op: Vec<(i64, i64)>,
-    /// The calls of which the copy, and not the name, tells whether they block.
-    blocks: FxHashMap<i64, bool>,
-}
-
-fn read_copies(rank: &Rank) -> Result<Copies> {
-    const NUMBERS: [&str; 4] = ["call_id", "op_id", "dur_ns", "pageable"];
-    let mut copies = Copies::default();
-    rank.scan(Table::Copies, &[&NUMBERS[..], &["kind"]].concat(), |it| {
-        let [calls, ops, durations, pageable] = NUMBERS.map(|name| it.integers(name));
-        let kinds = it.text("kind");
-        for row in 0..it.len() {
-            let launched = known(&ops, row).map(|op| (op, durations.value(row)));
-            copies.by_op.extend(launched);
-            let blocks = match kinds.get(row) {
-                // Even an asynchronous call returns only once such a copy is done.
-                "DtoH" if known(&pageable, row) == Some(1) => true,
-                "DtoD" | "PtoP" => false,
-                _ => continue,
-            };
-            copies
-                .blocks
-                .extend(known(&calls, row).map(|id| (id, blocks)));
-        }
+/// The calls of which the copy, and not the name, tells whether they block.
+pub(super) fn copies_that_tell(rank: &Rank) -> Result<FxHashMap<i64, bool>> {
+    let mut blocks = FxHashMap::default();
+    rank.scan(Table::Copies, &["call_id", "pageable", "kind"], |it| {
+        let (calls, pageable, kinds) = (it.integers("call_id"), it.integers("pageable"), it.text("kind"));
+        let kind_of = labels(&kinds);
+        blocks.extend((0..it.len()).filter_map(|row| {
+            let pageable = known(&pageable, row).map(|it| it != 0);
+            known(&calls, row).zip(copy_blocks(kind_of[kinds.key(row)]?, pageable))
+        }));
     })?;
-    Ok(copies)
+    Ok(blocks)
 }
 
 #[derive(Default)]
@@ -95,31 +82,27 @@ struct Waits {
 
 fn read_calls(
     rank: &Rank,
-    copy_blocks: &FxHashMap<i64, bool>,
     tree: &mut OpTree,
     names: &mut Names,
     host: &mut Activities,
 ) -> Result<Rows> {
     const NUMBERS: [&str; 5] = ["id", "op_id", "step", "start_ns", "dur_ns"];
-    let (sync, copy) = (names.number("sync"), names.number("copy"));
+    let copies = copies_that_tell(rank)?;
     let mut waits = BTreeMap::<_, Waits>::new();
     let wanted = [&NUMBERS[..], &["name", "class"]].concat();
     rank.scan(Table::RuntimeCalls, &wanted, |columns| {
         let [ids, ops, steps, starts, durations] = NUMBERS.map(|name| columns.integers(name));
         let (texts, classes) = (columns.text("name"), columns.text("class"));
-        let (name_of, class_of) = (names.numbers(&texts), names.numbers(&classes));
+        let (name_of, class_of) = (names.numbers(&texts), labels(&classes));
         let mut noted_step = None;
         for row in 0..columns.len() {
             let (op, duration) = (tree.find(known(&ops, row)), known(&durations, row));
             if let Some(op) = op {
                 tree.add_child(op, duration.unwrap_or(0));
             }
+            let by_copy = || copies.get(&ids.value(row)).copied();
             let class = class_of[classes.key(row)];
-            let copy_blocks = || match copy_blocks.get(&ids.value(row)) {
-                Some(&blocks) => blocks,
-                None => !texts.get(row).contains("Async"),
-            };
-            let blocks = class == sync || (class == copy && copy_blocks());
+            let blocks = class.is_some_and(|class| call_blocks(class, texts.get(row), by_copy));
             if blocks {
                 let inner = op.map(|op| tree.group(op).name);
                 let outer = op.and_then(|op| tree.outer_op(op));

@@ -1,45 +1,9 @@
-//! Arithmetic on half-open intervals of time.
+//! How intervals of several classes mix, and how that time falls into frames.
 
-use std::ops::Range;
-
-pub(super) type Span = Range<i64>;
+pub(super) use tracer_store::intervals::{Span, Union, length_within, within};
 
 /// Which of up to four classes are active, a bit for each.
 pub(super) type Mix = usize;
-
-/// Takes intervals in any order. Where neighbours in that order overlap, it holds only their union.
-#[derive(Default)]
-pub(super) struct Union(Vec<Span>);
-
-impl Union {
-    #[inline]
-    pub(super) fn add(&mut self, mut span: Span) {
-        if span.end <= span.start {
-            return;
-        }
-        while let Some(last) = self.0.last()
-            && last.start <= span.end
-            && span.start <= last.end
-        {
-            span = span.start.min(last.start)..span.end.max(last.end);
-            self.0.pop();
-        }
-        self.0.push(span);
-    }
-
-    /// Intervals that neither overlap nor touch, in order.
-    pub(super) fn finish(mut self) -> Vec<Span> {
-        self.0.sort_unstable_by_key(|span| span.start);
-        self.0.dedup_by(|next, kept| {
-            let joins = next.start <= kept.end;
-            if joins {
-                kept.end = kept.end.max(next.end);
-            }
-            joins
-        });
-        self.0
-    }
-}
 
 /// Takes intervals of four classes in order of start, and cuts the time that they cover into
 /// stretches of one mix. Everything before `now` has been passed on.
@@ -134,16 +98,4 @@ impl Frames {
             at += 1;
         }
     }
-}
-
-/// The parts of `span` that lie in `watched`, a finished [`Union`].
-pub(super) fn within(span: &Span, watched: &[Span]) -> impl Iterator<Item = Span> {
-    let later = &watched[watched.partition_point(|it| it.end <= span.start)..];
-    let parts = later.iter();
-    let parts = parts.map(|it| it.start.max(span.start)..it.end.min(span.end));
-    parts.take_while(|part| part.start < part.end)
-}
-
-pub(super) fn length_within(span: &Span, watched: &[Span]) -> i64 {
-    within(span, watched).map(|it| it.end - it.start).sum()
 }

@@ -4,8 +4,10 @@
 //! one of its tables, and its results are kept for as long as the engine.
 
 mod device;
+pub(crate) mod flames;
 mod host;
 mod host_times;
+mod idle;
 mod ids;
 mod intervals;
 mod kernel_groups;
@@ -14,6 +16,7 @@ mod names;
 mod op_tree;
 mod rank;
 mod rows;
+mod sites;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -54,7 +57,7 @@ pub(super) fn tables(
     memory: usize,
 ) -> Vec<(&'static str, Arc<dyn TableProvider>)> {
     let mut tables = Vec::<(_, Arc<dyn TableProvider>)>::new();
-    for pass in [&device::PASS, &host::PASS, &memory::PASS] {
+    for pass in [&device::PASS, &host::PASS, &memory::PASS, &idle::PIECES, &idle::TOTALS, &sites::PASS] {
         let results = Arc::new(Results {
             trace: trace.to_owned(),
             pass,

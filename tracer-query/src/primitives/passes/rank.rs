@@ -3,9 +3,13 @@
 use anyhow::Result;
 use datafusion::arrow::array::{Array, Int64Array};
 use tracer_store::Table;
+use tracer_store::rows::Label;
 
 use super::intervals::{Span, Union};
-use crate::parts::{Columns, RowGroup};
+use crate::parts::{Columns, RowGroup, Text};
+
+/// Holds every time of a trace.
+pub(super) const EVER: Span = 0..i64::MAX;
 
 pub(super) struct Rank {
     pub(super) rank: i32,
@@ -30,6 +34,29 @@ impl Rank {
 
     pub(super) fn groups(&self, table: Table) -> impl Iterator<Item = &RowGroup> {
         self.groups.iter().filter(move |it| it.table == table)
+    }
+
+    /// The groups of kernels and copies.
+    pub(super) fn work(&self) -> impl Iterator<Item = &RowGroup> {
+        self.groups(Table::Kernels).chain(self.groups(Table::Copies))
+    }
+
+    /// When the devices were watched, and the same up to the latest work if the capture has not
+    /// ended, as later work may then be missing rather than absent. Work is listed by `start_ns`.
+    pub(super) fn device_coverage(&self) -> Result<(Vec<Span>, Vec<Span>)> {
+        let mut watched = self.coverage("cupti")?;
+        if watched.is_empty() {
+            watched.push(EVER);
+        }
+        let latest = self.work().map(|it| *it.keys.end()).max().unwrap_or(0);
+        let mut settled = watched.clone();
+        settled.retain_mut(|it| {
+            if it.end == EVER.end {
+                it.end = latest;
+            }
+            it.start < it.end
+        });
+        Ok((watched, settled))
     }
 
     /// Hands `take` the columns `names` of each of the table's row groups.
@@ -83,4 +110,9 @@ pub(super) fn known(column: &Int64Array, row: usize) -> Option<i64> {
 #[inline]
 pub(super) fn span(start: i64, duration: i64) -> Span {
     start..start.saturating_add(duration)
+}
+
+/// What each distinct string of a column stands for, by its key.
+pub(super) fn labels<L: Label>(column: &Text) -> Vec<Option<L>> {
+    column.distinct.iter().map(|text| L::from_text(text?)).collect()
 }

@@ -34,7 +34,10 @@ pub(super) fn part(report: &Report, verdict: &Verdict) -> Markup {
                 (card("Step time", steps(report, |_| Vec::new())))
             }
         }
+        (table::card(&report.cause_table()))
         (table::card(&report.sync_table()))
+        (table::card(&report.source_table()))
+        (table::card(&report.counter_table()))
         (card("About the trace", html! {
             dl.facts {
                 @for (label, lines) in report.facts() {

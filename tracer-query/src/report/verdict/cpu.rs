@@ -1,7 +1,8 @@
 //! The verdict on a trace without device work.
 
-use super::host::{FEED_FASTER, Shares, costliest_op, fetch_evidence, split_evidence, working_ops};
+use super::host::{Shares, costliest_op, fetch_evidence, split_evidence, working_ops};
 use super::{Advice, Bound, NOTABLE, Verdict, named, percent, ratio};
+use crate::report::causes::Wording;
 use crate::report::model::Report;
 
 pub(super) fn verdict(report: &Report) -> Verdict {
@@ -35,7 +36,7 @@ pub(super) fn verdict(report: &Report) -> Verdict {
     let mut advice = Vec::new();
     if host.input >= NOTABLE {
         evidence.push(fetch_evidence(&host));
-        advice.push(Advice::new(report, host.input, FEED_FASTER));
+        advice.push(Advice::new(report, host.input, Wording::of("dataloader").advice));
     }
     let ops_ns = working_ops(report).filter_map(|op| op.self_host_ns).sum();
     if let Some(op) = costliest_op(report) {
@@ -49,18 +50,43 @@ pub(super) fn verdict(report: &Report) -> Verdict {
             advice.push(Advice::new(report, of_ops * host.ops, text));
         }
     }
-    if host.outside >= 2.0 * NOTABLE {
-        let text = "Find what runs between ops, with a Python profiler such as py-spy.";
-        advice.push(Advice::new(report, host.outside, text));
-    }
-
-    let places = [
+    let mut places = vec![
         (host.ops, "in ops"),
         (host.outside, "between ops"),
         (host.input, "in the input pipeline"),
     ];
-    let (share, place) = places
-        .into_iter()
+    // The causes divide the same time further, but only those of the main thread.
+    for cause in &report.idle_causes {
+        let wording = Wording::of(&cause.label());
+        let place = match cause.label().as_str() {
+            "host_ops" => {
+                places[0].0 = cause.share;
+                continue;
+            }
+            "python" => {
+                places[1].0 = cause.share;
+                continue;
+            }
+            "gc" => "in garbage collections",
+            "gil" => "waiting for the GIL",
+            "preempted" => "waiting for a core",
+            "io" => "in file I/O",
+            "communication" => "in collectives",
+            "unknown: asleep" => "asleep",
+            _ => continue,
+        };
+        places.push((cause.share, place));
+        if cause.share >= NOTABLE {
+            let share = percent(cause.share);
+            evidence.push(format!("For {share} of the time, the host {}.", wording.doing));
+            advice.push(Advice::new(report, cause.share, wording.advice));
+        }
+    }
+    if places[1].0 >= 2.0 * NOTABLE {
+        advice.push(Advice::new(report, places[1].0, Wording::of("python").advice));
+    }
+
+    let (share, place) = (places.iter().copied())
         .fold(places[0], |a, b| if b.0 > a.0 { b } else { a });
     let mut caveats = report.host_caveats();
     let opening = if report.tool() == "systrace" {

@@ -3,7 +3,7 @@
 use super::basis::{Basis, sum};
 use super::host::Shares;
 use super::{Advice, Bound, Finding, NOTABLE, percent, ratio};
-use crate::report::model::{Category, Rank};
+use crate::report::model::{Category, Rank, Report};
 use crate::report::table::metric;
 use crate::report::vendor::Vendor;
 use crate::summary::units::duration;
@@ -69,6 +69,18 @@ impl Basis<'_> {
     pub(super) fn host_share(&self) -> f64 {
         self.share(self.time.idle_ns) - self.turns_share() - self.gaps_share()
     }
+}
+
+pub(super) fn throttling(report: &Report) -> impl Iterator<Item = String> {
+    report.counters.iter().filter_map(|counter| {
+        let reason = match counter.name.strip_prefix("gpu_throttled_by_")? {
+            "power" => "its power limit",
+            "heat" => "heat",
+            _ => "a hardware slowdown",
+        };
+        let share = percent(counter.mean.filter(|&it| it >= NOTABLE)?);
+        Some(format!("The GPU was throttled by {reason} for {share} of the time, which slows its kernels."))
+    })
 }
 
 /// `worst` is the largest other finding, if any is notable.

@@ -1,10 +1,11 @@
 //! Why the host leaves the device idle.
 //!
-//! The host's time is not matched to the idle time instant by instant. A cause can account for no
-//! more than the time that the host spends on it, and the one that accounts for most is named.
+//! The causes of `gpu_idle` say. Where they leave most of it unknown, as when few steps are probed,
+//! totals stand in: a cause can account for no more than the time that the host spends on it.
 
 use super::basis::Basis;
 use super::{Advice, Bound, Finding, NOTABLE, Verdict, named, percent, ratio};
+use crate::report::causes::Wording;
 use crate::report::model::{HostTime, Loss, Operator, Report};
 use crate::summary::units::{count, duration};
 
@@ -12,9 +13,6 @@ use crate::summary::units::{count, duration};
 const DISPATCH_NS: f64 = 250e3;
 /// From this share of the work lost, idle time cannot be believed.
 const TOO_MUCH_LOST: f64 = 0.05;
-
-pub(super) const FEED_FASTER: &str = "Load data ahead of the step: give the DataLoader more \
-    workers (num_workers, persistent_workers=True), or decode and augment less on the CPU.";
 
 /// The shares of the host's time, 0 where unknown.
 #[derive(Default)]
@@ -44,22 +42,12 @@ pub(super) fn finding(basis: &Basis<'_>) -> Option<Finding> {
         return None;
     }
     let host = report.host.as_ref().map(Shares::of).unwrap_or_default();
-    let input = host.input.min(idle);
-    let sync = host.sync.min(idle - input);
-    let mut causes = [
-        (input, fetching(&host)),
-        (sync, syncing(report, &host)),
-        // A sync only exposes the host's other work, so less of that helps too.
-        (idle - input, working(basis, &host)),
-    ];
-    let main = causes.iter().position(|(share, _)| 2.0 * share >= idle);
-    causes[..=main.unwrap_or(2)].rotate_right(1);
-
+    let causes = by_instants(basis, &host, idle).unwrap_or_else(|| by_totals(basis, &host, idle));
     let mut finding = Finding {
         bound: causes[0].1.bound,
         share: idle,
         headline: format!(
-            "{}: the {} waits for the host for {} of {}.",
+            "{} the job up: the {} waits for the host for {} of {}.",
             causes[0].1.headline,
             report.unit(),
             percent(idle),
@@ -71,28 +59,100 @@ pub(super) fn finding(basis: &Basis<'_>) -> Option<Finding> {
     for (place, (share, cause)) in causes.into_iter().enumerate() {
         if place == 0 || share >= NOTABLE {
             finding.evidence.extend(cause.evidence);
-            finding.advice.push(match cause.bound {
-                Bound::Host => Advice::for_data(&cause.advice),
-                _ => Advice::new(report, share, cause.advice),
+            finding.advice.push(match cause.saves_time {
+                true => Advice::new(report, share, cause.advice),
+                false => Advice::for_data(&cause.advice),
             });
         }
     }
     Some(finding)
 }
 
+/// Each with its share of the time, the largest first.
+fn by_instants(basis: &Basis<'_>, host: &Shares, idle: f64) -> Option<Vec<(f64, Cause)>> {
+    let all = basis.report.idle_causes.iter();
+    let of_host = all.filter(|it| it.detail.as_deref() != Some("queued"));
+    let known = of_host.clone().filter(|it| Wording::of(&it.label()).bound.is_some());
+    let [known_share, whole] = [known.clone().map(|it| it.share).sum::<f64>(), of_host.map(|it| it.share).sum()];
+    let causes = known.map(|it| {
+        let (label, unit) = (it.label(), basis.report.unit());
+        let mut cause = Cause::named(&label, basis, host);
+        let sentence = format!(
+            "For {} of {}, the {unit} is idle while the host {}.",
+            percent(it.share),
+            basis.whole(),
+            Wording::of(&label).doing
+        );
+        cause.evidence.insert(0, sentence);
+        (it.share.min(idle), cause)
+    });
+    (2.0 * known_share > whole).then(|| causes.collect())
+}
+
+/// The first is the main one.
+fn by_totals(basis: &Basis<'_>, host: &Shares, idle: f64) -> Vec<(f64, Cause)> {
+    let input = host.input.min(idle);
+    let mut fetching = Cause::named("dataloader", basis, host);
+    fetching.evidence.push(fetch_evidence(host));
+    let mut causes = vec![
+        (input, fetching),
+        (host.sync.min(idle - input), Cause::named("sync", basis, host)),
+        // A sync only exposes the host's other work, so less of that helps too.
+        (idle - input, working(basis, host)),
+    ];
+    let main = causes.iter().position(|(share, _)| 2.0 * share >= idle);
+    causes[..=main.unwrap_or(2)].rotate_right(1);
+    causes
+}
+
 struct Cause {
     bound: Bound,
+    /// Completes "… the job up".
     headline: &'static str,
     evidence: Vec<String>,
     advice: String,
+    /// Otherwise its advice is on getting a better trace.
+    saves_time: bool,
 }
 
-fn fetching(host: &Shares) -> Cause {
-    Cause {
-        bound: Bound::Input,
-        headline: "The input pipeline holds the job up",
-        evidence: vec![fetch_evidence(host)],
-        advice: FEED_FASTER.to_owned(),
+impl Cause {
+    /// With what else the report knows of it.
+    fn named(label: &str, basis: &Basis<'_>, host: &Shares) -> Self {
+        let (report, wording) = (basis.report, Wording::of(label));
+        let mut cause = Self {
+            bound: wording.bound.unwrap_or(Bound::Host),
+            headline: wording.headline,
+            evidence: Vec::new(),
+            advice: wording.advice.to_owned(),
+            saves_time: true,
+        };
+        match cause.bound {
+            Bound::Syncs => cause.evidence.push(sync_evidence(report, host)),
+            Bound::Launches => {
+                cause.evidence.push(launch_evidence(report));
+                if short_share(report) >= 0.5 {
+                    cause.headline = "Many small launches hold";
+                }
+                let means = match (report.tool(), report.unit()) {
+                    ("xla", _) => "jit larger functions, or use larger batches",
+                    (_, "NPU") => "use larger batches, fused operators or graph mode",
+                    _ if costliest_op(report).is_none() => "use CUDA graphs, fused kernels or larger batches",
+                    _ => return cause,
+                };
+                cause.advice = format!("Launch less often: {means}.");
+            }
+            Bound::HostOps => {
+                if let Some(op) = costliest_op(report) {
+                    cause.advice = format!(
+                        "Cut the host's time in ops, starting with {}, which has the most. Larger \
+                         batches give the device more to do meanwhile.",
+                        named(&op.name)
+                    );
+                }
+            }
+            _ => {}
+        }
+        cause
     }
 }
 
@@ -103,98 +163,58 @@ pub(super) fn fetch_evidence(host: &Shares) -> String {
     )
 }
 
-fn syncing(report: &Report, host: &Shares) -> Cause {
+fn sync_evidence(report: &Report, host: &Shares) -> String {
     let longest = report.syncs.rows.first().map_or(String::new(), |sync| {
         let op = sync.outer_op.as_ref().or(sync.op.as_ref());
         let under = op.map_or(String::new(), |op| format!(" under {}", named(op)));
         format!(", longest in {}{under}", named(&sync.call))
     });
-    Cause {
-        bound: Bound::Syncs,
-        headline: "Blocking syncs hold the job up",
-        evidence: vec![format!(
-            "The host is blocked for {} of its time{longest}. Each sync empties the queue.",
-            percent(host.sync)
-        )],
-        advice: "Sync less often, so that the host runs ahead: keep .item(), .cpu(), prints and \
-            tests of tensors out of the loop, and copy from pinned memory with non_blocking=True."
-            .to_owned(),
-    }
+    format!(
+        "The host is blocked for {} of its time{longest}. Each sync empties the queue.",
+        percent(host.sync)
+    )
 }
 
 /// What the host does when it neither fetches nor waits.
 fn working(basis: &Basis<'_>, host: &Shares) -> Cause {
     let report = basis.report;
-    let has_ops = report
-        .host
-        .as_ref()
-        .is_some_and(|it| it.ops_ns.is_some_and(|ns| ns > 0));
-    let kernels: i64 = report.categories.iter().map(|it| it.calls).sum();
-    let short = ratio(
-        report.categories.iter().map(|it| it.short_calls).sum(),
-        kernels,
-    );
+    let has_ops = (report.host.as_ref()).is_some_and(|it| it.ops_ns.is_some_and(|ns| ns > 0));
     let idle_ns = report.device.as_ref().map_or(0, |it| it.idle_ns);
     let is_dispatch = ratio(idle_ns, report.pieces_of_work()) <= DISPATCH_NS;
-
-    let mut evidence = Vec::from_iter(has_ops.then(|| split_evidence(report, host)));
-    let (bound, headline, advice) = if has_ops && host.outside > 2.0 * host.ops {
-        let advice = "Find what runs between ops, with a Python profiler such as py-spy. Move it \
-            out of the loop, or to another process.";
-        (
-            Bound::Python,
-            "Code between ops holds the job up",
-            advice.to_owned(),
-        )
-    } else if is_dispatch && (has_ops || short >= 0.5) {
-        evidence.push(launch_evidence(basis, kernels, short));
-        let advice = match (report.tool(), report.unit()) {
-            ("xla", _) => "Launch less often: jit larger functions, or use larger batches.",
-            (_, "NPU") => "Launch less often: use larger batches, fused operators or graph mode.",
-            _ => {
-                "Launch less often: use CUDA graphs (torch.compile with mode=\"reduce-overhead\"), \
-                  a fused optimizer or larger batches."
-            }
-        };
-        (
-            Bound::Launches,
-            if short >= 0.5 {
-                "Many small launches hold the job up"
-            } else {
-                "Dispatching kernels holds the job up"
-            },
-            advice.to_owned(),
-        )
-    } else if let Some(op) = costliest_op(report).filter(|_| has_ops) {
-        let advice = format!(
-            "Cut the host's time in ops, starting with {}, which has the most. Larger batches \
-             give the device more to do meanwhile.",
-            named(&op.name)
-        );
-        (Bound::HostOps, "Ops on the host hold the job up", advice)
+    let mut cause = if has_ops && host.outside > 2.0 * host.ops {
+        Cause::named("python", basis, host)
+    } else if is_dispatch && (has_ops || short_share(report) >= 0.5) {
+        Cause::named("launch_bound", basis, host)
+    } else if has_ops && costliest_op(report).is_some() {
+        Cause::named("host_ops", basis, host)
     } else {
-        let spans = report.operators.rows.iter();
-        evidence.push(match spans.max_by_key(|span| span.self_host_ns) {
-            Some(span) => format!(
-                "The trace has no PyTorch ops. Of its other spans, {} has the most self time.",
-                named(&span.name)
-            ),
-            None => "The trace has no ops, so it cannot show what the host does.".to_owned(),
-        });
-        let advice = match report.tool() {
-            "systrace" => "Record again with --level standard, to see what the host does.",
-            "pytorch" => "Record again with torch.profiler's CPU activity, to see the host's ops.",
-            _ => {
-                "Look at the host's threads during the idle time, in a timeline (systrace export)."
-            }
-        };
-        (Bound::Host, "The host holds the job up", advice.to_owned())
+        unseen(report)
+    };
+    let split = has_ops.then(|| split_evidence(report, host));
+    cause.evidence.splice(..0, split);
+    cause
+}
+
+fn unseen(report: &Report) -> Cause {
+    let spans = report.operators.rows.iter();
+    let evidence = match spans.max_by_key(|span| span.self_host_ns) {
+        Some(span) => format!(
+            "The trace has no PyTorch ops. Of its other spans, {} has the most self time.",
+            named(&span.name)
+        ),
+        None => "The trace has no ops, so it cannot show what the host does.".to_owned(),
+    };
+    let advice = match report.tool() {
+        "systrace" => "Record again with --level standard, to see what the host does.",
+        "pytorch" => "Record again with torch.profiler's CPU activity, to see the host's ops.",
+        _ => "Look at the host's threads during the idle time, in a timeline (systrace export).",
     };
     Cause {
-        bound,
-        headline,
-        evidence,
-        advice,
+        bound: Bound::Host,
+        headline: "The host holds",
+        evidence: vec![evidence],
+        advice: advice.to_owned(),
+        saves_time: false,
     }
 }
 
@@ -211,8 +231,17 @@ pub(super) fn split_evidence(report: &Report, host: &Shares) -> String {
     )
 }
 
-fn launch_evidence(basis: &Basis<'_>, kernels: i64, short: f64) -> String {
-    let queue = basis.report.launches.as_ref().map_or(String::new(), |it| {
+fn kernel_count(report: &Report) -> i64 {
+    report.categories.iter().map(|it| it.calls).sum()
+}
+
+fn short_share(report: &Report) -> f64 {
+    let short = report.categories.iter().map(|it| it.short_calls);
+    ratio(short.sum(), kernel_count(report))
+}
+
+fn launch_evidence(report: &Report) -> String {
+    let queue = report.launches.as_ref().map_or(String::new(), |it| {
         format!(
             ", and {} of launches find the queue empty",
             percent(it.empty_queue_share)
@@ -220,8 +249,8 @@ fn launch_evidence(basis: &Basis<'_>, kernels: i64, short: f64) -> String {
     });
     format!(
         "Of {} kernels, {} run for under 10 µs{queue}.",
-        count(kernels),
-        percent(short)
+        count(kernel_count(report)),
+        percent(short_share(report))
     )
 }
 

@@ -42,6 +42,10 @@ pub enum Bound {
     Launches,
     HostOps,
     Python,
+    Gc,
+    Gil,
+    Preempted,
+    Io,
     /// The host, for a reason that the trace does not show.
     Host,
     Cpu,
@@ -131,6 +135,7 @@ impl Verdict {
             caveats.push(note.to_owned());
         }
         caveats.extend(basis.caveats());
+        caveats.extend(device::throttling(report));
         if !basis.of_steps {
             let advice = findings.iter_mut().flat_map(|it| &mut it.advice);
             advice.for_each(|advice| advice.step_ns = None);
@@ -161,7 +166,7 @@ impl Verdict {
 impl Bound {
     fn is_host(self) -> bool {
         use Bound::*;
-        matches!(self, Input | Syncs | Launches | HostOps | Python | Host)
+        !matches!(self, Compute | Communication | Copies | Turns | Gaps | Cpu | Unknown)
     }
 }
 

@@ -7,6 +7,7 @@ const SUM: u32 = 1;
 const RUNTIME: u32 = 2;
 const DRIVER: u32 = 3;
 const OTHER: u32 = 4;
+const GC: u32 = 5;
 
 /// Writes events down as `+name`, `-name` with any odd ending, `name()` and `!reason`.
 #[derive(Default)]
@@ -35,6 +36,10 @@ impl Sink for Log {
         });
     }
 
+    fn stall(&mut self, stall: Stall) {
+        self.lines.push(format!("{:?}", stall.cause));
+    }
+
     fn lost(&mut self, reason: &'static str) {
         self.lines.push(format!("!{reason}"));
     }
@@ -55,6 +60,8 @@ fn replay(hits: &[(Action, u32, u64, &str)]) -> (String, Frames) {
         });
     }
     frames.add_function(Role::Other);
+    let (cause, detail) = (system::StallCause::Gc, None);
+    frames.add_function(Role::Stall { cause, detail });
     for &(action, function, address, name) in hits {
         let hit = Hit {
             time_ns: 0,
@@ -166,4 +173,16 @@ fn a_gap_loses_what_was_open_so_that_a_later_exit_cannot_end_it() {
     frames.abandon(0, &mut log);
     frames.feed(&hit(Exit, 850), 0, b"", &mut log);
     assert_eq!(log.lines.join(" "), "+a +mm -mm:Lost -a:Lost");
+}
+
+#[test]
+fn a_stall_makes_no_span_and_one_without_an_end_is_counted() {
+    let hits = [
+        (Enter, SUM, 900, ""),
+        (Enter, GC, 700, ""),
+        (Exit, GC, 700, ""),
+        (Enter, GC, 700, ""),
+        (Exit, SUM, 850, ""),
+    ];
+    assert_eq!(replay(&hits).0, "+sum Gc !stall end not seen -sum");
 }

@@ -4,8 +4,8 @@ use anyhow::Result;
 use iced_x86::FlowControl;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::elf::Elf;
 use super::sites::Body;
+use crate::elf::Elf;
 
 const PLT_STUB_BYTES: u64 = 16;
 

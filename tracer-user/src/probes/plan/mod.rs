@@ -2,13 +2,14 @@
 
 mod cleanup;
 mod cuda;
-mod elf;
 mod planner;
+mod python;
 mod sites;
 mod torch;
 
 use tracer_common::probe::{Action, Condition};
 use tracer_store::event::{CallClass, SpanKind};
+use tracer_store::system::StallCause;
 
 pub use self::planner::plan;
 
@@ -39,6 +40,11 @@ pub enum Role<Name> {
         is_driver: bool,
         name: Name,
     },
+    /// A thread that is in it is kept from its own work.
+    Stall {
+        cause: StallCause,
+        detail: Option<&'static str>,
+    },
     /// Its hits say all that there is to know.
     Other,
 }
@@ -59,6 +65,7 @@ impl<Name> Role<Name> {
                 is_driver,
                 name: map(name),
             },
+            Self::Stall { cause, detail } => Role::Stall { cause, detail },
             Self::Other => Role::Other,
         }
     }
@@ -70,6 +77,8 @@ pub struct Site {
     pub action: Action,
     pub condition: Condition,
     pub emulated: bool,
+    /// The file offset of a counter that the kernel raises while the site is probed, or zero.
+    pub semaphore: u64,
 }
 
 #[derive(Debug)]

@@ -6,12 +6,13 @@ use anyhow::Result;
 use rustc_hash::FxHashSet;
 use tracer_common::probe::Action;
 use tracer_store::event::{BACKWARD, SpanKind};
+use tracer_store::system::StallCause;
 
 use super::cleanup::Cleanups;
-use super::elf::{Elf, Extent};
 use super::sites::{Body, Keep};
 use super::torch::Target;
-use super::{Brief, Function, Plan, Role, Scope, Site, cuda, sites, torch};
+use super::{Brief, Function, Plan, Role, Scope, Site, cuda, python, sites, torch};
+use crate::elf::{Elf, Extent};
 use crate::job::LibraryKind;
 use crate::probes::operators;
 
@@ -31,6 +32,7 @@ pub fn plan(file: &File, kind: LibraryKind, brief: &Brief) -> Result<Plan> {
     };
     let mut gaps = Vec::new();
     match kind {
+        LibraryKind::Python => planner.collections()?,
         LibraryKind::Torch => gaps = planner.torch()?,
         LibraryKind::TorchBindings => planner.bindings()?,
         LibraryKind::TorchCuda => planner.scalar_reads()?,
@@ -123,6 +125,11 @@ impl Planner<'_> {
                         self.add(Role::Other, "record_function", Some(sites));
                         ends_ranges = true;
                     }
+                }
+                Target::Save => {
+                    let sites = self.entry_and_exits(&body, Action::Enter, Action::Exit);
+                    let (cause, detail) = (StallCause::Io, Some("torch.save"));
+                    self.add(Role::Stall { cause, detail }, "torch.save", sites);
                 }
                 Target::RangeStart | Target::AnyRangeEnd => {}
             }
@@ -234,6 +241,34 @@ impl Planner<'_> {
         Ok(())
     }
 
+    /// A Python without the means gives an empty plan, as does a program that only starts one.
+    fn collections(&mut self) -> Result<()> {
+        let mut sites = self.collector_sites()?;
+        // Only a `uprobe_multi` link raises a semaphore.
+        if sites.is_none() && self.scope == Scope::Everything {
+            sites = python::marked_sites(&self.elf)?;
+        }
+        if sites.is_some() {
+            let (cause, detail) = (StallCause::Gc, None);
+            self.add(Role::Stall { cause, detail }, "the collector", sites);
+        }
+        Ok(())
+    }
+
+    /// Profile-guided builds move code to a cold piece, which may return, or jump back to anywhere.
+    /// So the exits are the returns themselves.
+    fn collector_sites(&self) -> Result<Option<Vec<Site>>> {
+        let (mut exits, mut entries) = (Vec::new(), Vec::new());
+        for (extent, is_cold) in python::collector(&self.elf)? {
+            if let Some(body) = self.decode(extent) {
+                exits.extend(body.returns());
+                entries.extend(body.entry(Keep::StackAndArguments).filter(|_| !is_cold));
+            }
+        }
+        let sites = (self.locate(exits, Action::Exit)).zip(self.locate(entries, Action::Enter));
+        Ok(sites.map(|(exits, entries)| [exits, entries].concat()))
+    }
+
     fn nvtx(&mut self) -> Result<()> {
         for (symbol, action) in [
             ("nvtxRangePop", Action::Pop),
@@ -301,6 +336,7 @@ impl Planner<'_> {
                 action,
                 condition: site.condition,
                 emulated: site.emulated,
+                semaphore: 0,
             })
         });
         located
@@ -314,7 +350,7 @@ impl Planner<'_> {
                 [BACKWARD, "aten::_amp_update_scale_"].contains(&&**name)
                     || self.step_on == Some(name)
             }
-            (Role::Call { .. }, _) => false,
+            (Role::Call { .. } | Role::Stall { .. }, _) => false,
             (_, Some(Action::EnterBoxedFirst | Action::EnterBoxedSecond)) => {
                 self.step_on.is_some_and(|name| name.contains("::"))
             }

@@ -71,6 +71,11 @@ impl Body {
         Some(site(first, Condition::ALWAYS))
     }
 
+    pub fn returns(&self) -> impl Iterator<Item = Site> {
+        let returns = self.0.iter().filter(|it| it.code() == Code::Retnq);
+        returns.map(|it| site(it, Condition::ALWAYS))
+    }
+
     /// The jump with which a thin wrapper hands over to the real function.
     pub fn handover(&self) -> Option<Site> {
         let mut instructions = self.0.iter();

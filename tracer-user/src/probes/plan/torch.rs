@@ -3,8 +3,8 @@
 use iced_x86::Mnemonic;
 use tracer_common::probe::Action;
 
-use super::elf::Elf;
 use super::sites::Body;
+use crate::elf::Elf;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -28,6 +28,8 @@ pub enum Target {
     RangeExit,
     /// `RecordFunction::end`, which every autograd node also calls.
     AnyRangeEnd,
+    /// Where `torch.save` checksums and writes a tensor.
+    Save,
 }
 
 pub fn recognise(symbol: &[u8]) -> Option<Target> {
@@ -52,7 +54,11 @@ pub fn recognise(symbol: &[u8]) -> Option<Target> {
         };
         return Some(Target::Boxed { enter });
     }
-    let singles: [(&[u8], Target); 5] = [
+    let singles: [(&[u8], Target); 6] = [
+        (
+            b"_ZN6caffe29serialize19PyTorchStreamWriter11writeRecordE",
+            Target::Save,
+        ),
         (
             b"_ZN5torch8autograd8profilerL21record_function_enterE",
             Target::RangeStart,

@@ -1,4 +1,4 @@
-//! Walks a stopped thread's stack by its `.eh_frame` tables, reading only the entries it needs.
+//! Walks a thread's stack by its `.eh_frame` tables, reading only the entries it needs.
 
 use gimli::{
     BaseAddresses, CfaRule, EhFrame, EhFrameOffset, EndianSlice, EvaluationResult, LittleEndian,
@@ -7,8 +7,8 @@ use gimli::{
 };
 use libc::user_regs_struct;
 
-use crate::job::memory::Memory;
-use crate::job::modules::{Module, Modules};
+use super::memory::Memory;
+use super::modules::{Module, Modules};
 
 const MAX_FRAMES: usize = 4096;
 const MAX_ENTRY_BYTES: u32 = 1 << 20;
@@ -16,7 +16,7 @@ const MAX_ENTRY_BYTES: u32 = 1 << 20;
 const INDEX_HEADER: u32 = u32::from_le_bytes([1, 0x1b, 0x03, 0x3b]);
 
 /// By DWARF number. The last is the instruction pointer.
-type Registers = [u64; 17];
+pub type Registers = [u64; 17];
 type Section<'a> = EhFrame<EndianSlice<'a, LittleEndian>>;
 
 pub struct Frame<'a> {
@@ -25,7 +25,7 @@ pub struct Frame<'a> {
     pub function: u64,
 }
 
-/// The whole stack, innermost first. `None` if it has a signal frame, or code without tables.
+/// The whole stack of a stopped thread, innermost first. `None` if it has a signal frame, or code without tables.
 pub fn stack<'a>(modules: &'a Modules, r: &user_regs_struct) -> Option<Vec<Frame<'a>>> {
     let mut registers: Registers = [
         r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8, r.r9, r.r10, r.r11, r.r12,
@@ -38,7 +38,8 @@ pub fn stack<'a>(modules: &'a Modules, r: &user_regs_struct) -> Option<Vec<Frame
         let code = registers[16].checked_sub(u64::from(!frames.is_empty()))?;
         let module = modules.containing(code)?;
         let entry = Entry::find(modules.memory, module.unwind_index?, code)?;
-        let (function, caller) = entry.step(modules.memory, &mut context, code, &registers)?;
+        let word_at = |address| modules.memory.read(address);
+        let (function, caller) = entry.step(&word_at, &mut context, code, &registers)?;
         frames.push(Frame { module, function });
         match caller {
             Some(caller) => registers = caller,
@@ -49,7 +50,7 @@ pub fn stack<'a>(modules: &'a Modules, r: &user_regs_struct) -> Option<Vec<Frame
 }
 
 /// A function's description and the common one that it extends, as a little section of their own.
-struct Entry {
+pub struct Entry {
     bytes: Vec<u8>,
     offset: usize,
     /// Where the section would start for the function's description to be at its true address.
@@ -57,7 +58,8 @@ struct Entry {
 }
 
 impl Entry {
-    fn find(memory: &Memory, index: u64, code: u64) -> Option<Self> {
+    /// `index` is the address of `.eh_frame_hdr`.
+    pub fn find(memory: &Memory, index: u64, code: u64) -> Option<Self> {
         let [header, _, count] = memory.read::<[u32; 3]>(index)?;
         if header != INDEX_HEADER {
             return None;
@@ -97,9 +99,9 @@ impl Entry {
     }
 
     /// The function's start, and its caller's registers unless it is the outermost.
-    fn step(
+    pub fn step(
         &self,
-        memory: &Memory,
+        word_at: &dyn Fn(u64) -> Option<u64>,
         context: &mut UnwindContext<usize>,
         code: u64,
         registers: &Registers,
@@ -124,7 +126,7 @@ impl Entry {
         }
 
         let get = |register: Register| registers.get(usize::from(register.0)).copied();
-        let run = |expression, frame| evaluate(&section, expression, frame, memory, get);
+        let run = |expression, frame| evaluate(&section, expression, frame, word_at, get);
         let frame = match *row.cfa() {
             CfaRule::RegisterAndOffset { register, offset } => {
                 get(register)?.wrapping_add_signed(offset)
@@ -139,11 +141,11 @@ impl Entry {
             };
             *slot = match *rule {
                 RegisterRule::Undefined | RegisterRule::SameValue => continue,
-                RegisterRule::Offset(offset) => memory.read(frame.wrapping_add_signed(offset))?,
+                RegisterRule::Offset(offset) => word_at(frame.wrapping_add_signed(offset))?,
                 RegisterRule::ValOffset(offset) => frame.wrapping_add_signed(offset),
                 RegisterRule::Register(other) => get(other)?,
                 RegisterRule::Expression(expression) => {
-                    memory.read(run(expression, Some(frame))?)?
+                    word_at(run(expression, Some(frame))?)?
                 }
                 RegisterRule::ValExpression(expression) => run(expression, Some(frame))?,
                 _ => return None,
@@ -158,7 +160,7 @@ fn evaluate(
     section: &Section,
     expression: UnwindExpression<usize>,
     frame: Option<u64>,
-    memory: &Memory,
+    word_at: &dyn Fn(u64) -> Option<u64>,
     register_value: impl Fn(Register) -> Option<u64>,
 ) -> Option<u64> {
     let encoding = gimli::Encoding {
@@ -177,7 +179,7 @@ fn evaluate(
             EvaluationResult::Complete => break,
             EvaluationResult::RequiresMemory {
                 address, size: 8, ..
-            } => evaluation.resume_with_memory(Value::Generic(memory.read(address)?)),
+            } => evaluation.resume_with_memory(Value::Generic(word_at(address)?)),
             EvaluationResult::RequiresRegister { register, .. } => {
                 evaluation.resume_with_register(Value::Generic(register_value(register)?))
             }

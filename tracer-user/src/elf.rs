@@ -8,10 +8,11 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
 use object::elf::{self, FileHeader64, Rela64, Sym64};
-use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
+use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader};
 use object::{LittleEndian as LE, ReadCache};
 
 const NAME_WINDOW: u64 = 1 << 20;
+const MAX_NAME_BYTES: usize = 8 << 10;
 const MAX_TABLE_BYTES: u64 = 256 << 20;
 
 /// A function's place in its library.
@@ -40,6 +41,36 @@ pub struct Elf<'a> {
     full_symbols: Option<SymbolTable>,
     dynamic_symbols: Option<SymbolTable>,
     plt_relocations: Option<Region>,
+    marker_notes: Option<Region>,
+}
+
+/// A USDT marker: a `nop` that the code reaches only while its semaphore is raised.
+pub struct Marker {
+    pub address: u64,
+    pub semaphore: u64,
+}
+
+/// A library's functions by address. Their names stay in the file.
+pub struct FunctionIndex {
+    /// Each with where its name is in `names`.
+    functions: Vec<(u32, Extent)>,
+    names: Region,
+}
+
+impl FunctionIndex {
+    /// The mangled name of the function that holds `address`.
+    pub fn name_at(&self, file: &File, address: u64) -> Option<String> {
+        let after = (self.functions).partition_point(|(_, it)| it.address <= address);
+        let &(name, extent) = self.functions[..after].last()?;
+        if address - extent.address >= extent.size {
+            return None;
+        }
+        let mut bytes = vec![0; MAX_NAME_BYTES];
+        let offset = self.names.offset.saturating_add(name.into());
+        let length = file.read_at(&mut bytes, offset).ok()?;
+        let name = bytes[..length].split(|byte| b"\0@".contains(byte)).next()?;
+        Some(String::from_utf8_lossy(name).into_owned())
+    }
 }
 
 impl<'a> Elf<'a> {
@@ -67,13 +98,14 @@ impl<'a> Elf<'a> {
                 names: region(sections.section(symbols.link(LE)).ok()?),
             })
         };
-        let plt_relocations = sections.section_by_name(LE, b".rela.plt");
+        let named = |name: &[u8]| Some(region(sections.section_by_name(LE, name)?.1));
         Ok(Self {
             file,
             segments: segments.collect(),
             full_symbols: table(elf::SHT_SYMTAB),
             dynamic_symbols: table(elf::SHT_DYNSYM),
-            plt_relocations: plt_relocations.map(|(_, section)| region(section)),
+            plt_relocations: named(b".rela.plt"),
+            marker_notes: named(b".note.stapsdt"),
         })
     }
 
@@ -96,6 +128,38 @@ impl<'a> Elf<'a> {
 
     /// Visits every defined function, local ones too unless the library is stripped.
     pub fn for_each_function(&self, mut visit: impl FnMut(&[u8], Extent)) -> Result<()> {
+        let (names, functions) = self.functions()?;
+        self.for_each_name(names, functions, &mut visit)
+    }
+
+    pub fn function_index(&self) -> Result<FunctionIndex> {
+        let (names, mut functions) = self.functions()?;
+        functions.sort_unstable_by_key(|&(name, extent)| (extent.address, name));
+        functions.dedup_by_key(|(_, extent)| extent.address);
+        functions.shrink_to_fit();
+        Ok(FunctionIndex { functions, names })
+    }
+
+    /// Every place of the marker `provider:name`.
+    pub fn markers(&self, provider: &str, name: &str) -> Result<Vec<Marker>> {
+        let Some(region) = self.marker_notes else {
+            return Ok(Vec::new());
+        };
+        let (bytes, label) = (self.read_region(region)?, format!("{provider}\0{name}\0"));
+        let mut markers = Vec::new();
+        for note in NoteIterator::<FileHeader64<LE>>::new(LE, 4, &bytes)? {
+            if let Some((addresses, text)) = note?.desc().split_first_chunk::<24>()
+                && text.starts_with(label.as_bytes())
+            {
+                let [address, _, semaphore] = bytemuck::pod_read_unaligned::<[u64; 3]>(addresses);
+                markers.push(Marker { address, semaphore });
+            }
+        }
+        Ok(markers)
+    }
+
+    /// The table of names, and each function with where its name is in that.
+    fn functions(&self) -> Result<(Region, Vec<(u32, Extent)>)> {
         let table = self.full_symbols.or(self.dynamic_symbols);
         let table = table.context("it has no symbols")?;
         let functions = self
@@ -107,7 +171,7 @@ impl<'a> Elf<'a> {
                 let (address, size) = (symbol.st_value.get(LE), symbol.st_size.get(LE));
                 (symbol.st_name.get(LE), Extent { address, size })
             });
-        self.for_each_name(table.names, functions.collect(), &mut visit)
+        Ok((table.names, functions.collect()))
     }
 
     /// Visits every function that is called through the PLT, with the address of its GOT slot.

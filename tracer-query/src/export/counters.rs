@@ -1,0 +1,47 @@
+//! The rows of `counters`.
+
+use anyhow::Result;
+use datafusion::arrow::array::Array;
+use tracer_store::Table;
+
+use super::plan::RankPlan;
+use super::slices::optional;
+use super::window::Row;
+use super::Timeline;
+use crate::parts;
+
+pub(crate) struct Reading<'a> {
+    pub(crate) name: &'a str,
+    /// `None` for the host.
+    pub(super) device: Option<i64>,
+    pub(crate) time_ns: i64,
+    pub(crate) value: f64,
+}
+
+/// Hands over the selected readings from `first_ns` on. Each counter's come in order of time.
+pub(super) fn read(
+    timeline: &Timeline,
+    plan: &RankPlan,
+    first_ns: i64,
+    mut take: impl FnMut(&Reading<'_>) -> Result<()>,
+) -> Result<()> {
+    let is_rank = |rank| rank == plan.rank;
+    for group in parts::row_groups_of(&timeline.path, &[Table::Counters], "time_ns", is_rank)? {
+        let columns = group.read(&["name", "device", "time_ns", "value"])?;
+        let (names, values) = (columns.text("name"), columns.floats("value"));
+        let (devices, times) = (columns.integers("device"), columns.integers("time_ns"));
+        for row in (0..columns.len()).filter(|&row| values.is_valid(row)) {
+            let (time_ns, value) = (times.value(row), values.value(row));
+            let is_kept = plan.sieve.keeps(&Row::at(Table::Counters, None, time_ns));
+            if is_kept && time_ns >= first_ns && value.is_finite() {
+                take(&Reading {
+                    name: names.get(row),
+                    device: optional(&devices, row),
+                    time_ns,
+                    value,
+                })?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,54 @@
+//! Folded stacks, from which flamegraph.pl, inferno and speedscope draw flame graphs.
+
+use std::io::Write;
+
+use anyhow::{Result, bail};
+use tracer_store::Table;
+
+use super::plan::Plan;
+use super::{ExportStats, Timeline, Weight};
+use crate::primitives::flames::{self, Flames};
+use crate::{parts, printable};
+
+/// A line is a stack and its nanoseconds, summed over the selected ranks.
+pub(super) fn write(
+    timeline: &Timeline,
+    plan: &Plan,
+    weight: Weight,
+    out: &mut dyn Write,
+) -> Result<ExportStats> {
+    let (tables, lacking) = match weight {
+        Weight::Cpu => (
+            &[Table::Samples][..],
+            "sampled stacks: record with --stacks, or draw the device's time with --weight gpu",
+        ),
+        Weight::Gpu => (
+            &[Table::Kernels, Table::Copies][..],
+            "kernels or copies: draw the host's time with --weight cpu",
+        ),
+    };
+    let fold = match weight {
+        Weight::Cpu => flames::of_cpu,
+        Weight::Gpu => flames::of_gpu,
+    };
+    let mut all = Flames::new();
+    for rank in &plan.ranks {
+        for (stack, ns) in fold(&timeline.path, rank.rank, &|row| rank.sieve.keeps(row))? {
+            *all.entry(stack).or_default() += ns;
+        }
+    }
+    if all.is_empty() {
+        match parts::row_groups(&timeline.path, tables, "step")?.is_empty() {
+            true => bail!("the trace has no {lacking}"),
+            false => bail!("the selection has no time to draw: widen it"),
+        }
+    }
+    for (stack, ns) in &all {
+        let stack = if stack.is_empty() { "[unknown]" } else { stack };
+        writeln!(out, "{} {ns}", printable(stack))?;
+    }
+    Ok(ExportStats {
+        events: all.len() as u64,
+        ..ExportStats::default()
+    })
+}

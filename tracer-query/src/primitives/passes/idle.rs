@@ -1,0 +1,258 @@
+//! Gives each device's idle time its causes, or without a device, the time of the steps.
+//!
+//! A report needs only the totals, and there may be several rows for each kernel. So the totals
+//! are a pass of their own, which holds none of those rows.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use datafusion::arrow::array::{Int64Array, RecordBatch};
+use tracer_store::Table;
+use tracer_store::event::{CallClass, SpanKind};
+use tracer_store::idle::{self, Cause, Gaps, Host, HostLog, Launch, ThreadId};
+use tracer_store::system::{StallCause, State};
+
+use super::Pass;
+use super::host::copies_that_tell;
+use super::ids::Ids;
+use super::intervals::{Span, within};
+use super::rank::{EVER, Rank, Step, known, labels, span};
+use super::rows::{Layout, Rows};
+use crate::parts::{Columns, Decode, InStartOrder};
+
+const READS: &[(Table, &str)] = &[
+    (Table::Ops, "id"),
+    (Table::RuntimeCalls, "id"),
+    (Table::Kernels, "start_ns"),
+    (Table::Copies, "start_ns"),
+    (Table::ThreadStates, "start_ns"),
+    (Table::Stalls, "start_ns"),
+    (Table::Steps, "step"),
+    (Table::Sources, "start_ns"),
+];
+
+pub(super) static PIECES: Pass = Pass {
+    reads: READS,
+    makes: &[Layout {
+        name: "cause_pieces",
+        columns: "device step start_ns dur_ns cause detail",
+    }],
+    run: pieces,
+};
+
+pub(super) static TOTALS: Pass = Pass {
+    reads: READS,
+    makes: &[Layout {
+        name: "cause_totals",
+        columns: "device total_ns in_steps_ns cause detail",
+    }],
+    run: totals,
+};
+
+struct Piece {
+    /// `None` is the host of a rank that uses no device.
+    device: Option<i64>,
+    step: Option<i64>,
+    times: Span,
+    cause: Cause,
+}
+
+fn pieces(rank: &Rank) -> Result<Vec<RecordBatch>> {
+    let mut rows = Rows::new(&PIECES.makes[0]);
+    explain(rank, &mut |it| {
+        let (name, detail) = it.cause.names();
+        rows.integers([it.device, it.step])
+            .integers([it.times.start, it.times.end - it.times.start])
+            .text(name)
+            .text(detail);
+    })?;
+    Ok(vec![rows.finish(rank.rank)?])
+}
+
+fn totals(rank: &Rank) -> Result<Vec<RecordBatch>> {
+    let mut totals = BTreeMap::<_, [i64; 2]>::new();
+    explain(rank, &mut |it| {
+        let [total_ns, in_steps_ns] = totals.entry((it.device, it.cause)).or_default();
+        *total_ns += it.times.end - it.times.start;
+        *in_steps_ns += it.step.map_or(0, |_| it.times.end - it.times.start);
+    })?;
+    let mut rows = Rows::new(&TOTALS.makes[0]);
+    for ((device, cause), times) in totals {
+        let (name, detail) = cause.names();
+        rows.integers([device]).integers(times).text(name).text(detail);
+    }
+    Ok(vec![rows.finish(rank.rank)?])
+}
+
+fn explain(rank: &Rank, out: &mut dyn FnMut(Piece)) -> Result<()> {
+    let (host, launches) = read_host(rank)?;
+    let mut steps = rank.steps()?;
+    steps.sort_by_key(|it| it.span.start);
+    let mut out = |device, times, cause| {
+        by_step(&steps, times, |step, times| {
+            out(Piece {
+                device,
+                step,
+                times,
+                cause,
+            })
+        })
+    };
+    if rank.work().next().is_some() {
+        return explain_devices(rank, &host, &launches, &steps, &mut out);
+    }
+    let Some(thread) = host.main_thread().filter(|_| launches.starts.is_empty()) else {
+        return Ok(());
+    };
+    let probed = steps.iter().filter(|it| it.probed);
+    let mut frames: Vec<_> = probed.map(|it| it.span.clone()).collect();
+    if frames.is_empty() {
+        frames = rank.coverage("ops")?;
+        frames.retain(|it| it.end < EVER.end);
+    }
+    for frame in frames {
+        host.split(thread, frame, &mut |times, cause| out(None, times, cause));
+    }
+    Ok(())
+}
+
+/// A device counts from its first work or the first step, to its last work or the last step.
+fn explain_devices(
+    rank: &Rank,
+    host: &Host,
+    launches: &Launches,
+    steps: &[Step],
+    out: &mut dyn FnMut(Option<i64>, Span, Cause),
+) -> Result<()> {
+    let (watched, settled) = rank.device_coverage()?;
+    let first_ns = steps.first().map_or(EVER.end, |it| it.span.start);
+    let last_ns = steps.iter().map(|it| it.span.end).max().unwrap_or(0);
+    let last_ns = within(&(0..last_ns), &settled).last().map_or(0, |it| it.end);
+    let mut devices = BTreeMap::new();
+    let mut ordered = InStartOrder::<Work>::new(rank.work().cloned());
+    while let Some((work, row)) = ordered.next_row()? {
+        let ran = span(work.starts.value(row), work.durations.value(row).max(0));
+        let device = work.devices.value(row);
+        let gaps = devices.entry(device);
+        let gaps = gaps.or_insert_with(|| Gaps::new(host, &watched, first_ns.min(ran.start)));
+        let launch = known(&work.calls, row).and_then(|id| launches.get(id));
+        gaps.work(&ran, launch, &mut |times, cause| out(Some(device), times, cause));
+    }
+    for (device, gaps) in devices {
+        gaps.finish(last_ns, &mut |times, cause| out(Some(device), times, cause));
+    }
+    Ok(())
+}
+
+/// Cuts `times` where steps, which are in order of start, begin and end.
+fn by_step(steps: &[Step], mut times: Span, mut out: impl FnMut(Option<i64>, Span)) {
+    while times.start < times.end {
+        let begun = steps.partition_point(|it| it.span.start <= times.start);
+        let step = steps[..begun].last().filter(|it| it.span.end > times.start);
+        let next_ns = steps.get(begun).map_or(times.end, |it| it.span.start);
+        let end_ns = step.map_or(next_ns, |it| it.span.end.min(next_ns)).min(times.end);
+        out(step.map(|it| it.step), times.start..end_ns);
+        times.start = end_ns;
+    }
+}
+
+/// By the place of the call's id.
+struct Launches {
+    ids: Ids,
+    starts: Vec<i64>,
+    threads: Vec<ThreadId>,
+}
+
+impl Launches {
+    fn get(&self, id: i64) -> Option<Launch> {
+        let place = self.ids.place(id)?;
+        let (thread, start_ns) = (self.threads[place], self.starts[place]);
+        (start_ns != i64::MIN).then_some(Launch { thread, start_ns })
+    }
+}
+
+fn read_host(rank: &Rank) -> Result<(Host, Launches)> {
+    let mut log = HostLog::default();
+    scan_threads(rank, Table::Ops, "kind", |tid, kind: SpanKind, name, times| {
+        log.span(tid, kind, name, times);
+    })?;
+    let launches = read_calls(rank, &mut log)?;
+    scan_threads(rank, Table::ThreadStates, "state", |tid, state: State, _, times| {
+        log.state(tid, state, times);
+    })?;
+    scan_threads(rank, Table::Stalls, "cause", |tid, cause: StallCause, _, times| {
+        log.stall(tid, cause, times);
+    })?;
+    let mut recorded = rank.coverage("ops")?;
+    if recorded.is_empty() {
+        recorded.push(EVER);
+    }
+    Ok((log.finish(recorded), launches))
+}
+
+/// Hands over each row's thread, `label`, name and times.
+fn scan_threads<L: tracer_store::rows::Label>(
+    rank: &Rank,
+    table: Table,
+    label: &str,
+    mut take: impl FnMut(i64, L, &str, Span),
+) -> Result<()> {
+    const NUMBERS: [&str; 3] = ["tid", "start_ns", "dur_ns"];
+    rank.scan(table, &[&NUMBERS[..], &[label, "name"]].concat(), |it| {
+        let [tids, starts, durations] = NUMBERS.map(|name| it.integers(name));
+        let (texts, names) = (it.text(label), it.text("name"));
+        let label_of = labels::<L>(&texts);
+        for row in 0..it.len() {
+            if let Some((label, ns)) = label_of[texts.key(row)].zip(known(&durations, row)) {
+                take(tids.value(row), label, names.get(row), span(starts.value(row), ns));
+            }
+        }
+    })
+}
+
+fn read_calls(rank: &Rank, log: &mut HostLog) -> Result<Launches> {
+    const NUMBERS: [&str; 4] = ["id", "tid", "start_ns", "dur_ns"];
+    let (ids, copies) = (Ids::of(rank, Table::RuntimeCalls)?, copies_that_tell(rank)?);
+    let (mut starts, mut threads) = (vec![i64::MIN; ids.len], vec![ThreadId(0); ids.len]);
+    let wanted = [&NUMBERS[..], &["name", "class"]].concat();
+    rank.scan(Table::RuntimeCalls, &wanted, |it| {
+        let [calls, tids, times, durations] = NUMBERS.map(|name| it.integers(name));
+        let (names, classes) = (it.text("name"), it.text("class"));
+        let class_of = labels(&classes);
+        for row in 0..it.len() {
+            let (id, start_ns) = (calls.value(row), times.value(row));
+            let class = class_of[classes.key(row)].unwrap_or(CallClass::Other);
+            let blocks = idle::call_blocks(class, names.get(row), || copies.get(&id).copied());
+            let times = span(start_ns, known(&durations, row).unwrap_or(0));
+            let thread = log.call(tids.value(row), class, blocks, times);
+            if let Some(place) = ids.place(id) {
+                (starts[place], threads[place]) = (start_ns, thread);
+            }
+        }
+    })?;
+    Ok(Launches {
+        ids,
+        starts,
+        threads,
+    })
+}
+
+struct Work {
+    devices: Int64Array,
+    calls: Int64Array,
+    starts: Int64Array,
+    durations: Int64Array,
+}
+
+impl Decode for Work {
+    const COLUMNS: &[&str] = &["device", "call_id", "start_ns", "dur_ns"];
+
+    fn decode(columns: &Columns) -> Self {
+        Self {
+            devices: columns.integers("device"),
+            calls: columns.integers("call_id"),
+            starts: columns.integers("start_ns"),
+            durations: columns.integers("dur_ns"),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! A report's causes of idle time, its counters and its source lines.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use super::causes::remedy;
+use super::gather::{MOST_ROWS, first};
+use super::model::{IdleCause, Report};
+use super::verdict::Basis;
+use crate::engine::Engine;
+
+#[derive(Deserialize)]
+pub(super) struct CauseTotal {
+    rank: i32,
+    device: Option<i32>,
+    cause: String,
+    detail: Option<String>,
+    total_ns: i64,
+    in_steps_ns: i64,
+}
+
+pub(super) fn cause_totals(engine: &Engine) -> Result<Vec<CauseTotal>> {
+    engine.fetch("SELECT * FROM cause_totals")
+}
+
+/// Of the same devices and the same time as the verdict.
+pub(super) fn ranked(totals: Vec<CauseTotal>, report: &Report) -> Vec<IdleCause> {
+    let basis = Basis::of(report);
+    let devices = basis.iter().flat_map(|it| &it.devices);
+    let devices: BTreeSet<_> = devices.map(|it| (it.rank, Some(it.device))).collect();
+    let of_steps = basis.as_ref().is_some_and(|it| it.of_steps);
+    let mut sums = BTreeMap::<_, i64>::new();
+    for it in totals {
+        if devices.contains(&(it.rank, it.device)) || basis.is_none() && it.device.is_none() {
+            let detail = it.detail.filter(|_| it.cause == "unknown");
+            let ns = if of_steps { it.in_steps_ns } else { it.total_ns };
+            *sums.entry((it.cause, detail)).or_default() += ns;
+        }
+    }
+    let all_ns = sums.values().sum::<i64>() as f64;
+    let whole = basis.map_or(1.0, |it| it.share(it.time.idle_ns));
+    let causes = sums.into_iter().filter(|(_, ns)| *ns > 0);
+    let causes = causes.map(|((cause, detail), total_ns)| {
+        let mut it = IdleCause {
+            cause,
+            detail,
+            total_ns,
+            share: whole * total_ns as f64 / all_ns,
+            remedy: String::new(),
+        };
+        it.remedy = remedy(&it.label()).to_owned();
+        it
+    });
+    let mut causes: Vec<_> = causes.collect();
+    causes.sort_by_key(|it| -it.total_ns);
+    causes
+}
+
+pub(super) fn add_sampled(engine: &Engine, report: &mut Report) -> Result<()> {
+    let has = |source| (report.sources.rows.iter()).any(|it| it.source == source && !it.missing);
+    if has("counters") {
+        report.counters = engine.fetch(
+            "SELECT name, avg(value) AS mean, min(value) AS min, max(value) AS max
+             FROM counters GROUP BY name ORDER BY name",
+        )?;
+    }
+    if has("stacks") {
+        report.source_lines = first(
+            engine,
+            "SELECT source_line, module, sum(cpu_ns) AS cpu_ns, sum(gpu_ns) AS gpu_ns
+             FROM source_lines GROUP BY source_line, module",
+            "coalesce(cpu_ns, 0) + coalesce(gpu_ns, 0) DESC, source_line, module",
+            MOST_ROWS,
+        )?;
+    }
+    Ok(())
+}
+
+impl IdleCause {
+    pub(super) fn label(&self) -> String {
+        let detail = self.detail.as_ref();
+        detail.map_or(self.cause.clone(), |it| format!("{}: {it}", self.cause))
+    }
+}

@@ -1,0 +1,173 @@
+//! Gathers the host's rows, in any order, as unions of intervals for each thread.
+
+use rustc_hash::FxHashMap;
+
+use super::host::{Host, Thread};
+use super::layer::Layer;
+use crate::event::{BACKWARD, CallClass, SpanKind, TransferKind};
+use crate::intervals::{Span, Union};
+use crate::system::{StallCause, State};
+
+/// A thread's place in its [`HostLog`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ThreadId(pub u32);
+
+#[derive(Default)]
+struct ThreadLog {
+    launches_kernels: bool,
+    submissions: Union,
+    syncs: Union,
+    ops: Union,
+    fetches: Union,
+    collectives: Union,
+    running: Union,
+    preempted: Union,
+    asleep: Union,
+    io: Union,
+    gc: Union,
+    gil: Union,
+}
+
+/// Spans and calls come first: states and stalls are kept only of the threads that have some.
+#[derive(Default)]
+pub struct HostLog {
+    ids: FxHashMap<i64, ThreadId>,
+    threads: Vec<ThreadLog>,
+    backward: Union,
+    any_gc: Union,
+    has_ops: bool,
+}
+
+impl HostLog {
+    pub fn span(&mut self, tid: i64, kind: SpanKind, name: &str, times: Span) {
+        const COLLECTIVES: [&str; 3] = ["c10d::", "gloo:", "record_param_comms"];
+        let id = self.thread(tid);
+        let thread = &mut self.threads[id.0 as usize];
+        match kind {
+            SpanKind::Python => {}
+            _ if name.starts_with("enumerate(DataLoader)") => thread.fetches.add(times),
+            _ if COLLECTIVES.iter().any(|it| name.starts_with(it)) => thread.collectives.add(times),
+            SpanKind::Autograd if name == BACKWARD => self.backward.add(times),
+            SpanKind::Annotation => {}
+            SpanKind::Op | SpanKind::Autograd if name.starts_with("ProfilerStep") => {}
+            SpanKind::Op | SpanKind::Autograd => {
+                self.has_ops = true;
+                thread.ops.add(times);
+            }
+        }
+    }
+
+    /// A call whose end is unknown has empty `times`.
+    pub fn call(&mut self, tid: i64, class: CallClass, blocks: bool, times: Span) -> ThreadId {
+        let id = self.thread(tid);
+        let thread = &mut self.threads[id.0 as usize];
+        let times = times.start..times.end.max(times.start.saturating_add(1));
+        thread.launches_kernels |= matches!(class, CallClass::Launch | CallClass::GraphLaunch);
+        if blocks {
+            thread.syncs.add(times.clone());
+        }
+        match class {
+            CallClass::Other => thread.ops.add(times),
+            _ => thread.submissions.add(times),
+        }
+        id
+    }
+
+    pub fn state(&mut self, tid: i64, state: State, times: Span) {
+        if let Some(thread) = self.known(tid) {
+            match state {
+                State::Running => thread.running.add(times),
+                State::Preempted => thread.preempted.add(times),
+                State::Sleeping => thread.asleep.add(times),
+                State::Io => thread.io.add(times),
+            }
+        }
+    }
+
+    pub fn stall(&mut self, tid: i64, cause: StallCause, times: Span) {
+        if cause == StallCause::Gc {
+            self.any_gc.add(times.clone());
+        }
+        if let Some(thread) = self.known(tid) {
+            match cause {
+                StallCause::Gc => thread.gc.add(times),
+                StallCause::Gil => thread.gil.add(times),
+                StallCause::Io => thread.io.add(times),
+            }
+        }
+    }
+
+    /// `ops_recorded` says when ops were, if the trace has any.
+    pub fn finish(self, ops_recorded: impl IntoIterator<Item = Span>) -> Host {
+        let (mut recorded, mut syncs, mut collectives) = <(Union, Union, Union)>::default();
+        let ops_recorded = ops_recorded.into_iter().filter(|_| self.has_ops);
+        ops_recorded.for_each(|span| recorded.add(span));
+        let threads = self.threads.into_iter().map(|log| {
+            let thread = Thread {
+                launches_kernels: log.launches_kernels,
+                submissions: log.submissions.into(),
+                syncs: log.syncs.into(),
+                ops: log.ops.into(),
+                fetches: log.fetches.into(),
+                collectives: log.collectives.into(),
+                running: log.running.into(),
+                preempted: log.preempted.into(),
+                asleep: log.asleep.into(),
+                io: log.io.into(),
+                gc: log.gc.into(),
+                gil: log.gil.into(),
+                last_space: Default::default(),
+            };
+            if thread.launches_kernels {
+                (thread.syncs.spans().iter()).for_each(|span| syncs.add(span.clone()));
+            }
+            // A c10d op only starts its work. Whoever needs the result waits after it, in no op.
+            for span in thread.collectives.spans() {
+                let next = thread.ops.spans().get(thread.ops.index(span.end));
+                collectives.add(span.start..next.map_or(0, |it| it.start).max(span.end));
+            }
+            thread
+        });
+        let threads: Vec<_> = threads.collect();
+        let launchers = (0..threads.len()).filter(|&it| threads[it].launches_kernels);
+        Host {
+            launchers: launchers.collect(),
+            threads,
+            ops_recorded: recorded.into(),
+            backward: self.backward.into(),
+            any_gc: self.any_gc.into(),
+            any_collective: collectives.into(),
+            syncs: Layer::from(syncs),
+        }
+    }
+
+    fn thread(&mut self, tid: i64) -> ThreadId {
+        *self.ids.entry(tid).or_insert_with(|| {
+            self.threads.push(ThreadLog::default());
+            ThreadId(self.threads.len() as u32 - 1)
+        })
+    }
+
+    fn known(&mut self, tid: i64) -> Option<&mut ThreadLog> {
+        self.threads.get_mut(self.ids.get(&tid)?.0 as usize)
+    }
+}
+
+/// Whether its call waits for the device, where the copy tells that and the call's name does not.
+pub fn copy_blocks(kind: TransferKind, pageable: Option<bool>) -> Option<bool> {
+    match kind {
+        // Even an asynchronous call returns only once such a copy is done.
+        TransferKind::DeviceToHost if pageable == Some(true) => Some(true),
+        TransferKind::DeviceToDevice | TransferKind::PeerToPeer => Some(false),
+        _ => None,
+    }
+}
+
+/// `by_copy` gives [`copy_blocks`] of the call's copy.
+pub fn call_blocks(class: CallClass, name: &str, by_copy: impl FnOnce() -> Option<bool>) -> bool {
+    match class {
+        CallClass::Sync => true,
+        CallClass::Copy => by_copy().unwrap_or_else(|| !name.contains("Async")),
+        _ => false,
+    }
+}
