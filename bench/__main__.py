@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from bench import budget, minimal, report, self_measured
+from bench import budget, minimal, report, self_measured, system
 from bench.failure import Failure
 from bench.job import Job
 from bench.pair import pair
@@ -26,9 +26,10 @@ from bench.plan import (
 from bench.rounds import experiment, scratch_path, traced_window
 from bench.systrace import Systrace
 
-PARTS = ["levels", "budget", "self-measured"]
+PARTS = ["levels", "system", "budget", "self-measured"]
 # The capture that the collector's own figures come from.
 LONG_CAPTURE_SECONDS = 5
+SYSTEM_ROUNDS = 16
 
 
 @dataclass
@@ -130,6 +131,10 @@ def measure(systrace: Systrace, arguments: argparse.Namespace, results: Results)
                 seconds=arguments.seconds or workload.seconds,
             )
             measure_levels(systrace, chosen, results)
+    if "system" in arguments.part:
+        with pair(0) as jobs:
+            results.describe(jobs.job)
+            results.rows += system.measure(systrace, jobs, arguments.rounds or SYSTEM_ROUNDS)
     # Each part has a job that no tool has touched, to compare with the time after detach.
     for cost in arguments.cupti_ns or CUPTI_LAUNCH_NS:
         if "budget" in arguments.part:

@@ -77,3 +77,11 @@ def attached_gpu_capture(gpu_job, tmp_path_factory):
     trace = Trace(tmp_path_factory.mktemp("attached"))
     gpu_job.load("device.train")
     return trace, systrace.record(gpu_job, trace, 6)
+
+
+@pytest.fixture(scope="session")
+def plain_job():
+    """A job with CUDA's driver but without torch, for the workloads of `plain`."""
+    with job.start(env=gpu.environment()) as running:
+        running.call("plain.load_cuda")
+        yield running

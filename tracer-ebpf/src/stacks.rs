@@ -10,8 +10,8 @@ use aya_ebpf::macros::{map, perf_event};
 use aya_ebpf::maps::{Array, PerCpuArray, RingBuf};
 use aya_ebpf::programs::PerfEventContext;
 use tracer_common::stacks::{
-    Header, MAX_PYTHON_FRAMES, MAX_STACK_BYTES, PAGE, PythonFrame, PythonLayout, RING_BYTES, Settings,
-    fingerprint,
+    Header, MAX_PYTHON_FRAMES, MAX_STACK_BYTES, PAGE, PythonFrame, PythonLayout, RING_BYTES,
+    Settings, fingerprint,
 };
 
 use crate::kernel::{count, word_at};
@@ -113,7 +113,10 @@ fn sample(context: &PerfEventContext, registers: [u64; 3]) -> Option<()> {
             true => copy_stack(stack_pointer, record.add(start)),
             false => 0,
         };
-        let (ring, size) = ((&raw const STACKS_RECORDS).cast_mut(), start as u64 + copied);
+        let (ring, size) = (
+            (&raw const STACKS_RECORDS).cast_mut(),
+            start as u64 + copied,
+        );
         let flags = BPF_RB_NO_WAKEUP.into();
         if helpers::bpf_ringbuf_output(ring.cast(), record.cast(), size, flags) != 0 {
             count(&STACKS_DROPPED);

@@ -114,7 +114,8 @@ fn reason_to_leave(task: Task, is_preempted: bool, settings: &Settings) -> u16 {
     if is_preempted || read::<u32>(task.field(kernel.task_state)) == 0 {
         return Record::PREEMPTED;
     }
-    let in_iowait = read::<u8>(task.field(kernel.task_in_iowait / 8)) >> (kernel.task_in_iowait % 8);
+    let in_iowait =
+        read::<u8>(task.field(kernel.task_in_iowait / 8)) >> (kernel.task_in_iowait % 8);
     if in_iowait & 1 != 0 {
         return Record::AWAITS_IO;
     }

@@ -55,7 +55,10 @@ impl GlancePage {
             [name, share(it.total_ns, whole_ns), rate, mean]
         });
         let lost = (glance.lost > 0).then(|| {
-            format!("{} events were lost, and may look like idle time", count(glance.lost as i64))
+            format!(
+                "{} events were lost, and may look like idle time",
+                count(glance.lost as i64)
+            )
         });
         let notes = glance.notes.iter().map(|it| printable(it).into_owned());
         Self {
@@ -88,7 +91,11 @@ fn cpu(glance: &Glance) -> String {
     let reading = |name| glance.counters.get(&(None, name));
     match reading("cpu_cores").zip(reading("resident_bytes")) {
         Some((cores, &bytes)) => {
-            format!("{:.0}% of a core, {} resident", 100.0 * cores, metric(bytes, "B"))
+            format!(
+                "{:.0}% of a core, {} resident",
+                100.0 * cores,
+                metric(bytes, "B")
+            )
         }
         None => "not read".to_owned(),
     }
@@ -100,7 +107,9 @@ fn gpu(glance: &Glance, device: u32, place: &Place) -> String {
     let throttled = ["power", "heat", "hardware"].map(|reason| {
         let mut counters = glance.counters.iter();
         let is_throttled = counters.any(|(&(of, name), &mean)| {
-            of == Some(device) && name.strip_prefix("gpu_throttled_by_") == Some(reason) && mean > 0.0
+            of == Some(device)
+                && name.strip_prefix("gpu_throttled_by_") == Some(reason)
+                && mean > 0.0
         });
         is_throttled.then(|| format!("throttled by {reason}"))
     });

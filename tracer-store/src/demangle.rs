@@ -19,7 +19,11 @@ pub fn demangle_function(name: &str) -> Option<String> {
     let whole = demangle_as(name, DemangleOptions::new().no_params().no_return_type())?;
     let (mut short, mut depth) = (String::new(), 0_u32);
     for (at, character) in whole.char_indices() {
-        let is_operator = || whole[..at].trim_end_matches(['<', '>', '-']).ends_with("operator");
+        let is_operator = || {
+            whole[..at]
+                .trim_end_matches(['<', '>', '-'])
+                .ends_with("operator")
+        };
         match character {
             '<' if !is_operator() => depth += 1,
             '>' if depth > 0 && !is_operator() => depth -= 1,

@@ -168,7 +168,10 @@ impl Live {
             };
             places.insert(Some(device), place);
         }
-        if let Some(thread) = host.main_thread().filter(|_| self.calls.is_empty() && places.is_empty()) {
+        if let Some(thread) = host
+            .main_thread()
+            .filter(|_| self.calls.is_empty() && places.is_empty())
+        {
             let place = places.entry(None).or_insert_with(Place::default);
             place.watched_ns = window.end - window.start;
             host.split(thread, window.clone(), &mut |span, cause| {
@@ -195,8 +198,12 @@ impl Live {
         let launches = launches.collect();
         for event in &self.system {
             match event {
-                SystemEvent::State(it) => log.state(it.thread.tid.0.into(), it.state, it.times.clone()),
-                SystemEvent::Stall(it) => log.stall(it.thread.tid.0.into(), it.cause, it.times.clone()),
+                SystemEvent::State(it) => {
+                    log.state(it.thread.tid.0.into(), it.state, it.times.clone())
+                }
+                SystemEvent::Stall(it) => {
+                    log.stall(it.thread.tid.0.into(), it.cause, it.times.clone())
+                }
                 SystemEvent::Sample(_) | SystemEvent::Counter(_) => {}
             }
         }
@@ -206,18 +213,23 @@ impl Live {
 
     fn kernels(&self, window: &Span) -> Vec<KernelTotal> {
         let mut totals = FxHashMap::<NameId, (u64, i64)>::default();
-        for Work { execution, name, .. } in &self.work {
+        for Work {
+            execution, name, ..
+        } in &self.work
+        {
             let ns = execution.end_ns.min(window.end) - execution.start_ns.max(window.start);
             if let Some(name) = name.filter(|_| ns > 0) {
                 let (calls, total_ns) = totals.entry(name).or_default();
                 (*calls, *total_ns) = (*calls + 1, *total_ns + ns);
             }
         }
-        let totals = totals.into_iter().map(|(name, (calls, total_ns))| KernelTotal {
-            name: self.names.get(name).to_owned(),
-            calls,
-            total_ns,
-        });
+        let totals = totals
+            .into_iter()
+            .map(|(name, (calls, total_ns))| KernelTotal {
+                name: self.names.get(name).to_owned(),
+                calls,
+                total_ns,
+            });
         let mut totals: Vec<_> = totals.collect();
         totals.sort_by(|a, b| (Reverse(a.total_ns), &a.name).cmp(&(Reverse(b.total_ns), &b.name)));
         totals
@@ -226,14 +238,21 @@ impl Live {
     fn counters(&self, window: &Span) -> BTreeMap<(Option<u32>, &'static str), f64> {
         let mut sums = BTreeMap::<_, (f64, f64)>::new();
         for event in &self.system {
-            if let &SystemEvent::Counter(Counter { name, device, time_ns, value }) = event
+            if let &SystemEvent::Counter(Counter {
+                name,
+                device,
+                time_ns,
+                value,
+            }) = event
                 && window.contains(&time_ns)
             {
                 let (count, sum) = sums.entry((device, name)).or_default();
                 (*count, *sum) = (*count + 1.0, *sum + value);
             }
         }
-        let means = sums.into_iter().map(|(key, (count, sum))| (key, sum / count));
+        let means = sums
+            .into_iter()
+            .map(|(key, (count, sum))| (key, sum / count));
         means.collect()
     }
 

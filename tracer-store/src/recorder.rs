@@ -102,8 +102,8 @@ impl Recorder {
     /// Drops the oldest parts, to leave about the last `duration` and at most `max_bytes`.
     pub fn keep(&mut self, duration: Duration, max_bytes: u64) {
         if let Outlet::Files(writer) = &mut self.outlet {
- writer.keep(duration, max_bytes);
-}
+            writer.keep(duration, max_bytes);
+        }
     }
 
     /// From `time_ns` on, `source` reports all that it should.
@@ -158,8 +158,8 @@ impl Recorder {
     /// Stores what the capture measured of its own cost.
     pub fn inflation(&mut self, rows: Vec<InflationRow>) {
         if let Outlet::Files(writer) = &mut self.outlet {
- rows.into_iter().for_each(|row| writer.inflation(row));
-}
+            rows.into_iter().for_each(|row| writer.inflation(row));
+        }
     }
 
     pub fn device(&mut self, event: DeviceEvent) {
@@ -168,9 +168,9 @@ impl Recorder {
             DeviceEvent::Kernel(kernel) => self.join.kernel(kernel, self.outlet.names()),
             DeviceEvent::Copy(transfer) => self.join.copy(transfer),
             DeviceEvent::Device(device) => match &mut self.outlet {
- Outlet::Files(writer) => writer.device(device),
- Outlet::Live(live) => live.device(device),
-},
+                Outlet::Files(writer) => writer.device(device),
+                Outlet::Live(live) => live.device(device),
+            },
         }
     }
 
@@ -188,7 +188,8 @@ impl Recorder {
             (Outlet::Live(live), _) => self.join.advance(host_watermark_ns, &mut **live),
             (Outlet::Files(writer), None) => self.join.advance(host_watermark_ns, &mut **writer),
             (Outlet::Files(writer), Some(inference)) => {
-                self.join.advance(host_watermark_ns, &mut inference.before(&mut **writer));
+                self.join
+                    .advance(host_watermark_ns, &mut inference.before(&mut **writer));
                 inference.advance(host_watermark_ns, &mut **writer);
             }
         }
@@ -206,9 +207,9 @@ impl Recorder {
     /// What has been joined so far. Calls and kernels trail the job by a second or so.
     pub fn progress(&self) -> Progress {
         let mut progress = match &self.outlet {
- Outlet::Files(writer) => writer.progress(),
- Outlet::Live(live) => return live.progress,
-};
+            Outlet::Files(writer) => writer.progress(),
+            Outlet::Live(live) => return live.progress,
+        };
         let kernels = self.inference.as_ref().map_or(0, Inference::held);
         progress.kernels += kernels as u64;
         progress.pending_bytes += ((self.join.held_rows() + kernels) * ROW_BYTES) as u64;

@@ -4,6 +4,7 @@ mod bench;
 mod cargo;
 mod checkout;
 mod command;
+mod cpython;
 mod demo;
 mod gpu_check;
 mod installer;

@@ -9,7 +9,7 @@ use crate::checkout::Checkout;
 use crate::command::{Run, run_stages};
 use crate::python::{Environment, OTHER_TORCHES};
 use crate::sudo::Root;
-use crate::{cargo, sim_gpu};
+use crate::{cargo, cpython, sim_gpu};
 
 pub fn run(checkout: &Checkout, all_torch: bool, pytest_args: &[OsString]) -> Result<()> {
     let python = Environment::with_tools(checkout)?.python();
@@ -51,6 +51,10 @@ pub fn run(checkout: &Checkout, all_torch: bool, pytest_args: &[OsString]) -> Re
         .args(pytest_args)
         .env("SYSTRACE", systrace)
         .env("SYSTRACE_TEST_HTA", hta)
+        .env(
+            "SYSTRACE_TEST_CPYTHONS",
+            env::join_paths(cpython::others(checkout)?)?,
+        )
         .env("SYSTRACE_TEST_PYTHONS", job_pythons);
 
     let rust = with_rust.then_some(("cargo test", rust));

@@ -11,7 +11,9 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use self::arrows::{Arrows, End};
-use crate::export::{Allocation, Arg, ArgList, Header, Link, Output, Reading, Slice, Track, Writer};
+use crate::export::{
+    Allocation, Arg, ArgList, Header, Link, Output, Reading, Slice, Track, Writer,
+};
 use crate::parts::RowGroup;
 
 pub(crate) struct Chrome<'a> {
@@ -124,7 +126,9 @@ impl Writer for Chrome<'_> {
     }
 
     fn counter(&mut self, pid: i64, reading: &Reading<'_>) -> io::Result<()> {
-        let out = self.events.open('C', Track { pid, tid: 0 }, reading.time_ns)?;
+        let out = self
+            .events
+            .open('C', Track { pid, tid: 0 }, reading.time_ns)?;
         close(out, reading.name, [("value", Arg::Real(reading.value))])
     }
 

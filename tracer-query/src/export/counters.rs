@@ -4,10 +4,10 @@ use anyhow::Result;
 use datafusion::arrow::array::Array;
 use tracer_store::Table;
 
+use super::Timeline;
 use super::plan::RankPlan;
 use super::slices::optional;
 use super::window::Row;
-use super::Timeline;
 use crate::parts;
 
 pub(crate) struct Reading<'a> {

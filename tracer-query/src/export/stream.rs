@@ -6,12 +6,12 @@ use std::ops::ControlFlow;
 use anyhow::Result;
 use tracer_store::Table;
 
-use super::{counters, coverage};
 use super::memory::Allocations;
 use super::plan::{Plan, RankPlan};
 use super::slices::Slices;
 use super::tracks::Tracks;
 use super::{Arg, ExportFormat, ExportOptions, ExportStats, Timeline, Writer};
+use super::{counters, coverage};
 use crate::chrome::Chrome;
 use crate::parts::InStartOrder;
 use crate::perfetto::Perfetto;

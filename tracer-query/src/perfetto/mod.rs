@@ -20,7 +20,9 @@ use self::protos::{
     ThreadDescriptor, Trace, TracePacket, TrackDescriptor, TrackEvent,
 };
 use self::strings::Strings;
-use crate::export::{Allocation, Arg, ArgList, Header, Output, Place, Reading, Slice, Track, Writer};
+use crate::export::{
+    Allocation, Arg, ArgList, Header, Output, Place, Reading, Slice, Track, Writer,
+};
 use crate::parts::RowGroup;
 
 pub(crate) struct Perfetto<'a> {
@@ -184,7 +186,11 @@ impl Writer for Perfetto<'_> {
         for (name, bytes) in allocation.totals() {
             let event = TrackEvent {
                 r#type: protos::TYPE_COUNTER,
-                track_uuid: self.counter_track(pid, format!("memory {name}"), protos::UNIT_SIZE_BYTES)?,
+                track_uuid: self.counter_track(
+                    pid,
+                    format!("memory {name}"),
+                    protos::UNIT_SIZE_BYTES,
+                )?,
                 counter_value: Some(bytes),
                 ..TrackEvent::default()
             };

@@ -136,9 +136,18 @@ const WORDINGS: [Wording; 15] = [
         advice: "Find what the host waits for. A timeline (systrace export) shows the ops on \
             either side of the wait, and the table thread_states what runs meanwhile.",
     },
-    unexplained("unknown: queued", "Look for waits between streams, or fuse tiny kernels"),
-    unexplained("unknown: no launch", "Record the launches too, and see the losses"),
-    unexplained("unknown: not recorded", "Record with systrace as root, at --level standard"),
+    unexplained(
+        "unknown: queued",
+        "Look for waits between streams, or fuse tiny kernels",
+    ),
+    unexplained(
+        "unknown: no launch",
+        "Record the launches too, and see the losses",
+    ),
+    unexplained(
+        "unknown: not recorded",
+        "Record with systrace as root, at --level standard",
+    ),
 ];
 
 const fn unexplained(label: &'static str, remedy: &'static str) -> Wording {

@@ -101,7 +101,9 @@ impl Report {
             _ => {
                 let rows = self.sources.rows.iter().filter(|row| row.source == source);
                 let notes = rows.filter_map(|row| row.note.as_ref());
-                return notes.map(|note| format!("In this trace: {note}.")).collect();
+                return notes
+                    .map(|note| format!("In this trace: {note}."))
+                    .collect();
             }
         };
         let rows = self.sources.rows.iter().filter(|row| row.source == source);

@@ -35,7 +35,11 @@ pub(super) fn ranked(totals: Vec<CauseTotal>, report: &Report) -> Vec<IdleCause>
     for it in totals {
         if devices.contains(&(it.rank, it.device)) || basis.is_none() && it.device.is_none() {
             let detail = it.detail.filter(|_| it.cause == "unknown");
-            let ns = if of_steps { it.in_steps_ns } else { it.total_ns };
+            let ns = if of_steps {
+                it.in_steps_ns
+            } else {
+                it.total_ns
+            };
             *sums.entry((it.cause, detail)).or_default() += ns;
         }
     }

@@ -12,8 +12,14 @@ impl Report {
     pub(super) fn cause_table(&self) -> Table {
         let basis = Basis::of(self);
         let (title, about) = match basis {
-            Some(_) => ("Causes of idle time", "What the launching thread did while the device was idle."),
-            None => ("Where a step's time goes", "What the main thread did. host_ops is the computing itself."),
+            Some(_) => (
+                "Causes of idle time",
+                "What the launching thread did while the device was idle.",
+            ),
+            None => (
+                "Where a step's time goes",
+                "What the main thread did. host_ops is the computing itself.",
+            ),
         };
         let is_notable = self.idle_causes.iter().map(|it| it.share).sum::<f64>() >= LEAST_IDLE;
         let rows: Vec<_> = (self.idle_causes.iter())
@@ -23,7 +29,11 @@ impl Report {
         let sources = ["thread_states", "gc", "gil"].map(|it| self.source_notes(it));
         let mut notes = sources.concat();
         notes.dedup();
-        let is_blind = !self.sources.rows.iter().any(|it| it.source == "thread_states");
+        let is_blind = !self
+            .sources
+            .rows
+            .iter()
+            .any(|it| it.source == "thread_states");
         notes.extend(is_blind.then(|| {
             "There are no thread states, so sleep, collections, GIL waits, preemption and file I/O \
              pass for other causes. systrace records them above --level minimal."
@@ -31,8 +41,12 @@ impl Report {
         }));
         Table::new(title, about)
             .column("Cause", &rows, |it| Cell::Text(it.label()))
-            .column("A step", &rows, |it| Cell::figure(step_ns.map(|ns| ns * it.share), duration))
-            .column("Share", &rows, |it| Cell::share((it.share * 1e9) as i64, 1_000_000_000))
+            .column("A step", &rows, |it| {
+                Cell::figure(step_ns.map(|ns| ns * it.share), duration)
+            })
+            .column("Share", &rows, |it| {
+                Cell::share((it.share * 1e9) as i64, 1_000_000_000)
+            })
             .column("Remedy", &rows, |it| Cell::Text(it.remedy.clone()))
             .noting(notes)
     }
@@ -41,14 +55,19 @@ impl Report {
         let rows = &self.counters;
         let cell = |it: &CounterRange, value| match it.name.ends_with("_bytes") {
             true => Cell::figure(value, |bytes| metric(bytes, "B")),
-            false => Cell::figure(value, |it| format!("{it:.0$}", if it < 10.0 { 2 } else { 0 })),
+            false => Cell::figure(value, |it| {
+                format!("{it:.0$}", if it < 10.0 { 2 } else { 0 })
+            }),
         };
-        Table::new("Counters", "Over all ranks and devices. The mean of a 0 or 1 is a share of the time.")
-            .column("Counter", rows, |it| Cell::Text(it.name.clone()))
-            .column("Mean", rows, |it| cell(it, it.mean))
-            .column("Least", rows, |it| cell(it, it.min))
-            .column("Most", rows, |it| cell(it, it.max))
-            .noting(self.source_notes("nvml"))
+        Table::new(
+            "Counters",
+            "Over all ranks and devices. The mean of a 0 or 1 is a share of the time.",
+        )
+        .column("Counter", rows, |it| Cell::Text(it.name.clone()))
+        .column("Mean", rows, |it| cell(it, it.mean))
+        .column("Least", rows, |it| cell(it, it.min))
+        .column("Most", rows, |it| cell(it, it.max))
+        .noting(self.source_notes("nvml"))
     }
 
     pub(super) fn source_table(&self) -> Table {
@@ -57,7 +76,9 @@ impl Report {
             likely launched.";
         Table::new("Source lines, sampled", about)
             .column("Line", rows, |it| Cell::Path(it.source_line.clone()))
-            .column("Module", rows, |it| it.module.clone().map_or(Cell::Unknown, Cell::Path))
+            .column("Module", rows, |it| {
+                it.module.clone().map_or(Cell::Unknown, Cell::Path)
+            })
             .column("CPU", rows, |it| Cell::time(it.cpu_ns))
             .column("GPU", rows, |it| Cell::time(it.gpu_ns))
             .noting(self.source_notes("stacks"))

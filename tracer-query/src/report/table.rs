@@ -81,7 +81,10 @@ impl Cell {
     pub fn text(&self) -> &str {
         match self {
             Self::Unknown => "-",
-            Self::Text(text) | Self::Kernel(text) | Self::Path(text) | Self::Figure { text, .. } => text,
+            Self::Text(text)
+            | Self::Kernel(text)
+            | Self::Path(text)
+            | Self::Figure { text, .. } => text,
         }
     }
 

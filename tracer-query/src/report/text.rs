@@ -41,7 +41,11 @@ impl Display for Text<'_> {
             page.split(split)?;
         }
 
-        page.table(&report.cause_table(), &["A step", "Share", "Remedy"], MOST_ROWS)?;
+        page.table(
+            &report.cause_table(),
+            &["A step", "Share", "Remedy"],
+            MOST_ROWS,
+        )?;
 
         let shares = ["Compute", "Comm. only", "Copies only", "Idle", "Overlap"];
         if report.rank_count() > 1 {
@@ -216,7 +220,9 @@ fn aligned(column: &Column, rows: usize) -> Vec<String> {
 
 /// Drops whole parts from the front of a path until it fits.
 fn end_of(path: &str, columns: usize) -> String {
-    let ends = path.match_indices('/').map(|(at, _)| format!("…{}", &path[at..]));
+    let ends = path
+        .match_indices('/')
+        .map(|(at, _)| format!("…{}", &path[at..]));
     let mut candidates = std::iter::once(path.to_owned()).chain(ends);
     let found = candidates.find(|it| it.width() <= columns);
     found.unwrap_or_else(|| path.to_owned())

@@ -65,7 +65,10 @@ impl<'a> Gaps<'a> {
         };
         let returned_ns = self.host.end_of_call(thread, start_ns);
         let clamp = |ns: i64| ns.clamp(gap.start, gap.end);
-        let (launched, due) = (clamp(returned_ns), clamp(returned_ns.saturating_add(LATENCY_NS)));
+        let (launched, due) = (
+            clamp(returned_ns),
+            clamp(returned_ns.saturating_add(LATENCY_NS)),
+        );
         self.blame(thread, gap.start..launched, out);
         self.charge(launched..due, Cause::LaunchBound, gap.start, out);
         self.give(due..gap.end, Cause::Queued, out);

@@ -85,7 +85,11 @@ impl Host {
     /// When the thread's submission that began at `start` returned.
     pub(super) fn end_of_call(&self, thread: ThreadId, start: i64) -> i64 {
         let (calls, mut end) = (&self.threads[thread.0 as usize].submissions, i64::MAX);
-        if calls.holds(start, &mut end) { end } else { start }
+        if calls.holds(start, &mut end) {
+            end
+        } else {
+            start
+        }
     }
 
     fn doing(&self, thread: &Thread, time: i64, until: &mut i64) -> (Cause, Evidence) {
@@ -102,7 +106,11 @@ impl Host {
         let mut holds = |layer: &Layer| layer.holds(time, until);
         if holds(&thread.collectives) || is_asleep && holds(&self.any_collective) {
             // The launching thread may also be waiting for the one that started the collective.
-            let evidence = if is_asleep { Evidence::Weak } else { Evidence::Firm };
+            let evidence = if is_asleep {
+                Evidence::Weak
+            } else {
+                Evidence::Firm
+            };
             return (Cause::Communication, evidence);
         }
         if holds(&thread.ops) {
@@ -131,7 +139,11 @@ impl Host {
         let mut holds = |layer: &Layer| layer.holds(time, until);
         if holds(&thread.gil) {
             let holder_collects = holds(&self.any_gc);
-            return Some(if holder_collects { Cause::Gc } else { Cause::Gil });
+            return Some(if holder_collects {
+                Cause::Gc
+            } else {
+                Cause::Gil
+            });
         }
         let layers = [
             (&thread.preempted, Cause::Preempted),

@@ -162,7 +162,10 @@ impl Join {
         let threads = self.backlog.threads.by_tid.values();
         let hits = threads.filter_map(|thread| thread.calls.pairing.hits.front());
         let horizon_ns = self.backlog.host.steps.horizon();
-        (self.now_ns(), hits.fold(horizon_ns, |ns, hit| ns.min(hit.time_ns)))
+        (
+            self.now_ns(),
+            hits.fold(horizon_ns, |ns, hit| ns.min(hit.time_ns)),
+        )
     }
 
     /// About how many rows are held back.

@@ -147,7 +147,11 @@ pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> 
     });
     let capture = Job::open(child.id()).and_then(|job| {
         // A progress line would tangle with what the job prints.
-        let ledger = open_ledger(create_trace(&job, options)?, options, !std::io::stdout().is_terminal());
+        let ledger = open_ledger(
+            create_trace(&job, options)?,
+            options,
+            !std::io::stdout().is_terminal(),
+        );
         let why_no_probes = probes.as_ref().err().map(|error| format!("{error:#}"));
         let mut session = Session::new(Arc::new(job), options, ledger, probes, device);
         nvtx.into_iter()

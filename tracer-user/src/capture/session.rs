@@ -145,7 +145,12 @@ impl<'a> Session<'a> {
 
     /// Records until there is nothing more to record, the user interrupts or the job exits.
     /// `known` is `None` for a job that has just been launched.
-    pub fn record(&mut self, known: Option<Vec<Library>>, interrupt: &Interrupt, mut viewer: Option<&mut dyn Viewer>) -> Result<()> {
+    pub fn record(
+        &mut self,
+        known: Option<Vec<Library>>,
+        interrupt: &Interrupt,
+        mut viewer: Option<&mut dyn Viewer>,
+    ) -> Result<()> {
         self.host.start(&self.job)?;
         self.begin(known.is_none());
         let watcher = Watcher::start(

@@ -121,7 +121,9 @@ impl Export {
         let stats = match (self.format(), self.weight) {
             (Format::Chrome, _) => timeline(ExportFormat::Chrome),
             (Format::Perfetto, _) => timeline(ExportFormat::Perfetto),
-            (_, Some(Time::Gpu)) => trace.export_folded(&selection, Weight::Gpu, &mut out, &mut warn),
+            (_, Some(Time::Gpu)) => {
+                trace.export_folded(&selection, Weight::Gpu, &mut out, &mut warn)
+            }
             _ => trace.export_folded(&selection, Weight::Cpu, &mut out, &mut warn),
         }?;
         out.flush()?;
@@ -168,7 +170,10 @@ pub fn run(export: &Export) -> Result<()> {
         Ok(stats)
     })?;
     let (what, viewer) = match format {
-        Format::Folded => ("stacks", "https://www.speedscope.app, or with flamegraph.pl"),
+        Format::Folded => (
+            "stacks",
+            "https://www.speedscope.app, or with flamegraph.pl",
+        ),
         _ => ("events", "https://ui.perfetto.dev"),
     };
     say(&format!(

@@ -95,7 +95,9 @@ fn run(
 
 fn find(nvml: &Nvml, uuid: [u8; 16]) -> Result<Device<'_>, NvmlError> {
     let mut text = format!("{:032x}", u128::from_be_bytes(uuid));
-    [20, 16, 12, 8].into_iter().for_each(|at| text.insert(at, '-'));
+    [20, 16, 12, 8]
+        .into_iter()
+        .for_each(|at| text.insert(at, '-'));
     let whole = nvml.device_by_uuid(format!("GPU-{text}"));
     whole.or_else(|error| nvml.device_by_uuid(format!("MIG-{text}")).or(Err(error)))
 }
@@ -105,7 +107,11 @@ fn read(device: &Device) -> Vec<(&'static str, f64)> {
     use ThrottleReasons as Why;
     let scaled = |value: Result<u32, _>, by: f64| value.ok().map(|it| f64::from(it) / by);
     let reasons = device.current_throttle_reasons().ok();
-    let throttled = |by: Why| reasons.as_ref().map(|it| f64::from(u8::from(it.intersects(by))));
+    let throttled = |by: Why| {
+        reasons
+            .as_ref()
+            .map(|it| f64::from(u8::from(it.intersects(by))))
+    };
     let utilization = device.utilization_rates().map(|it| it.gpu);
     let memory = device.memory_info().ok().map(|it| it.used as f64);
     let temperature = device.temperature(TemperatureSensor::Gpu);

@@ -8,8 +8,8 @@ use libc::user_regs_struct;
 use procfs::process::MMapPath;
 
 use super::tracee;
-use crate::job::unwind;
 use crate::job::modules::{Modules, Role};
+use crate::job::unwind;
 
 /// Enough for the saved vector registers, `pthread_create`, and lazy binding within it.
 const STACK_NEEDED: u64 = 48 << 10;

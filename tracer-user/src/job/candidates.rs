@@ -40,18 +40,25 @@ pub fn candidates() -> Result<Vec<Candidate>> {
     let is_worker = |it: &(u32, Candidate)| {
         (found.iter()).any(|(_, other)| is_copy_of(it, other) && other.has_cuda == it.1.has_cuda)
     };
-    let listed = found.iter().filter(|it| !is_worker(it)).map(|(_, it)| Candidate {
-        command: it.command.clone(),
-        copies: (found.iter())
-            .filter(|child| is_copy_of(child, it) && is_worker(child))
-            .count(),
-        ..*it
-    });
+    let listed = found
+        .iter()
+        .filter(|it| !is_worker(it))
+        .map(|(_, it)| Candidate {
+            command: it.command.clone(),
+            copies: (found.iter())
+                .filter(|child| is_copy_of(child, it) && is_worker(child))
+                .count(),
+            ..*it
+        });
     let mut listed: Vec<_> = listed.collect();
     listed.sort_by_key(|it| it.pid);
     match listed.is_empty() {
-        true if geteuid().is_root() => bail!("no process has loaded libtorch or CUDA: start the job first"),
-        true => bail!("none of your processes has loaded libtorch or CUDA: to see other users', {NEEDS_ROOT}"),
+        true if geteuid().is_root() => {
+            bail!("no process has loaded libtorch or CUDA: start the job first")
+        }
+        true => bail!(
+            "none of your processes has loaded libtorch or CUDA: to see other users', {NEEDS_ROOT}"
+        ),
         false => Ok(listed),
     }
 }

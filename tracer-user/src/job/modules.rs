@@ -147,14 +147,12 @@ impl Module {
 
     /// The unused ends of the last pages of its code.
     pub fn padding(&self) -> impl Iterator<Item = Range<u64>> {
-        self.code()
-            .filter_map(|code| {
-                let gap = code.end..code.end.checked_next_multiple_of(PAGE)?;
-                let is_used = |(other, _): &(Range<u64>, bool)| {
-                    other.start < gap.end && gap.start < other.end
-                };
-                (!self.segments.iter().any(is_used)).then_some(gap)
-            })
+        self.code().filter_map(|code| {
+            let gap = code.end..code.end.checked_next_multiple_of(PAGE)?;
+            let is_used =
+                |(other, _): &(Range<u64>, bool)| other.start < gap.end && gap.start < other.end;
+            (!self.segments.iter().any(is_used)).then_some(gap)
+        })
     }
 }
 

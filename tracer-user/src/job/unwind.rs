@@ -144,9 +144,7 @@ impl Entry {
                 RegisterRule::Offset(offset) => word_at(frame.wrapping_add_signed(offset))?,
                 RegisterRule::ValOffset(offset) => frame.wrapping_add_signed(offset),
                 RegisterRule::Register(other) => get(other)?,
-                RegisterRule::Expression(expression) => {
-                    word_at(run(expression, Some(frame))?)?
-                }
+                RegisterRule::Expression(expression) => word_at(run(expression, Some(frame))?)?,
                 RegisterRule::ValExpression(expression) => run(expression, Some(frame))?,
                 _ => return None,
             };

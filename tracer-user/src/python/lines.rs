@@ -57,7 +57,11 @@ fn signed_varint(bytes: &[u8]) -> i32 {
             break;
         }
     }
-    if value & 1 == 1 { -(value >> 1) } else { value >> 1 }
+    if value & 1 == 1 {
+        -(value >> 1)
+    } else {
+        value >> 1
+    }
 }
 
 #[cfg(test)]
@@ -73,6 +77,9 @@ mod tests {
         let expected = [Some(11), Some(211), Some(209), None];
         assert_eq!(lines(9, &[0, 1, 2, 127, 0, 73, 2, 254])[..3], expected[..3]);
         assert_eq!(lines(10, &[2, 1, 0, 127, 2, 73, 2, 254, 2, 128]), expected);
-        assert_eq!(lines(11, &[0xd8, 0, 0, 0xe8, 80, 6, 0xe8, 5, 0xf8]), expected);
+        assert_eq!(
+            lines(11, &[0xd8, 0, 0, 0xe8, 80, 6, 0xe8, 5, 0xf8]),
+            expected
+        );
     }
 }

@@ -12,7 +12,9 @@ const MAX_NESTING: u32 = 8;
 pub fn kernel_layout(btf: &[u8]) -> Result<KernelLayout> {
     let types = Types::parse(btf)?;
     let bits = |structure: &str, field: &str| {
-        let found = types.named(structure).find_map(|it| types.find(it, field, 0));
+        let found = types
+            .named(structure)
+            .find_map(|it| types.find(it, field, 0));
         found.with_context(|| format!("it has no {structure}.{field}"))
     };
     let bytes = |structure, field| bits(structure, field).map(|bits| bits / 8);
@@ -59,8 +61,14 @@ struct Composite<'a> {
 impl<'a> Types<'a> {
     fn parse(btf: &'a [u8]) -> Result<Self> {
         const DAMAGED: &str = "it is damaged";
-        let [magic, header, types_at, types_size, strings_at, strings_size] =
-            words(btf).context(DAMAGED)?;
+        let [
+            magic,
+            header,
+            types_at,
+            types_size,
+            strings_at,
+            strings_size,
+        ] = words(btf).context(DAMAGED)?;
         ensure!(magic & 0xff_ffff == MAGIC_AND_VERSION, DAMAGED);
         let section = |at: u32, size: u32| {
             let rest = btf.get(header as usize + at as usize..);
@@ -151,7 +159,11 @@ mod tests {
         ];
         let (strings, size) = (b"\0int\0outer\0bit\0", size_of_val(&types) as u32);
         let header = [MAGIC_AND_VERSION, 24, 0, size, size, strings.len() as u32];
-        let btf = [bytemuck::cast_slice(&[&header[..], &types].concat()), &strings[..]].concat();
+        let btf = [
+            bytemuck::cast_slice(&[&header[..], &types].concat()),
+            &strings[..],
+        ]
+        .concat();
 
         let types = Types::parse(&btf).unwrap();
         let outer = types.named("outer").next().unwrap();

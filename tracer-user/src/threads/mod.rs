@@ -149,7 +149,10 @@ impl Monitor for Threads {
 
     fn poll(&mut self, ledger: &mut Ledger) {
         let whole_ns = ledger.clock.now() - LATENESS_NS;
-        if self.is_on && self.drain(RECORDS_A_POLL, ledger) && whole_ns - self.flushed_ns >= FLUSH_NS {
+        if self.is_on
+            && self.drain(RECORDS_A_POLL, ledger)
+            && whole_ns - self.flushed_ns >= FLUSH_NS
+        {
             self.flushed_ns = whole_ns;
             let out = &mut |event| ledger.recorder.system(event);
             self.tracker.flush(whole_ns, out);

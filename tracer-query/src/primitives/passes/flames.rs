@@ -30,7 +30,11 @@ pub(crate) fn of_cpu(trace: &Path, rank: i32, keeps: Keeps<'_>) -> Result<Flames
         let [steps, times, periods] = NUMBERS.map(|name| it.integers(name));
         let texts = TEXTS.map(|name| it.text(name));
         for row in 0..it.len() {
-            if keeps(&Row::at(Table::Samples, known(&steps, row), times.value(row))) {
+            if keeps(&Row::at(
+                Table::Samples,
+                known(&steps, row),
+                times.value(row),
+            )) {
                 let stack = joined(texts.each_ref().map(|it| it.get(row)));
                 *flames.entry(stack).or_default() += known(&periods, row).unwrap_or(0);
             }
@@ -43,18 +47,29 @@ pub(crate) fn of_cpu(trace: &Path, rank: i32, keeps: Keeps<'_>) -> Result<Flames
 pub(crate) fn of_gpu(trace: &Path, rank: i32, keeps: Keeps<'_>) -> Result<Flames> {
     const NUMBERS: [&str; 4] = ["call_id", "step", "start_ns", "dur_ns"];
     let work = [Table::Kernels, Table::Copies];
-    let rank = open(trace, rank, &[sites::READS, &work.map(|it| (it, "start_ns"))].concat())?;
+    let rank = open(
+        trace,
+        rank,
+        &[sites::READS, &work.map(|it| (it, "start_ns"))].concat(),
+    )?;
     let (sites, mut names) = (Sites::read(&rank)?, Names::default());
     let paths = paths_of_calls(&rank, &mut names)?;
     let mut totals = FxHashMap::<_, i64>::default();
     for table in work {
-        let label = if table == Table::Kernels { "name" } else { "kind" };
+        let label = if table == Table::Kernels {
+            "name"
+        } else {
+            "kind"
+        };
         rank.scan(table, &[&NUMBERS[..], &[label]].concat(), |it| {
             let [calls, steps, starts, durations] = NUMBERS.map(|name| it.integers(name));
             let labels = it.text(label);
             let name_of = names.numbers(&labels);
             for row in 0..it.len() {
-                let (call_id, ran) = (known(&calls, row), span(starts.value(row), durations.value(row)));
+                let (call_id, ran) = (
+                    known(&calls, row),
+                    span(starts.value(row), durations.value(row)),
+                );
                 let facts = Row {
                     call_id,
                     end_ns: ran.end,
@@ -63,8 +78,9 @@ pub(crate) fn of_gpu(trace: &Path, rank: i32, keeps: Keeps<'_>) -> Result<Flames
                 if keeps(&facts) {
                     let stack = call_id.and_then(|id| sites.stack(id)).unwrap_or("");
                     let path = call_id.and_then(|id| paths.get(&id).copied());
-                    *totals.entry((stack, path, name_of[labels.key(row)])).or_default() +=
-                        ran.end - ran.start;
+                    *totals
+                        .entry((stack, path, name_of[labels.key(row)]))
+                        .or_default() += ran.end - ran.start;
                 }
             }
         })?;
@@ -73,7 +89,9 @@ pub(crate) fn of_gpu(trace: &Path, rank: i32, keeps: Keeps<'_>) -> Result<Flames
     for ((stack, path, name), ns) in totals {
         let name = shorten(&[names.text(name)], KERNEL_COLUMNS).remove(0);
         let path = path.map_or("", |it| names.text(it));
-        *flames.entry(joined([stack, path, &as_frame(&name)])).or_default() += ns;
+        *flames
+            .entry(joined([stack, path, &as_frame(&name)]))
+            .or_default() += ns;
     }
     Ok(flames)
 }
@@ -84,16 +102,19 @@ fn paths_of_calls(rank: &Rank, names: &mut Names) -> Result<FxHashMap<i64, Name>
     let (mut longer, mut paths) = (FxHashMap::default(), FxHashMap::default());
     let (root, mut ordered) = (names.number(""), sites::host_rows(rank));
     while let Some((rows, row)) = ordered.next_row()? {
-        let (open, times) = (open.entry(rows.tids.value(row)).or_default(), rows.times(row));
+        let (open, times) = (
+            open.entry(rows.tids.value(row)).or_default(),
+            rows.times(row),
+        );
         while open.pop_if(|(end, _)| *end <= times.start).is_some() {}
         let outer = open.last().map_or(root, |it| it.1);
         let name = rows.names.get(row);
         if rows.table == Table::RuntimeCalls {
             paths.insert(rows.ids.value(row), outer);
         } else if !name.starts_with("ProfilerStep") {
-            let path = *longer.entry((outer, names.number(name))).or_insert_with(|| {
-                names.number(&joined([names.text(outer), &as_frame(name)]))
-            });
+            let path = *longer
+                .entry((outer, names.number(name)))
+                .or_insert_with(|| names.number(&joined([names.text(outer), &as_frame(name)])));
             open.push((times.end, path));
         }
     }

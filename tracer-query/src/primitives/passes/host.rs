@@ -63,7 +63,11 @@ fn run(rank: &Rank) -> Result<Vec<RecordBatch>> {
 pub(super) fn copies_that_tell(rank: &Rank) -> Result<FxHashMap<i64, bool>> {
     let mut blocks = FxHashMap::default();
     rank.scan(Table::Copies, &["call_id", "pageable", "kind"], |it| {
-        let (calls, pageable, kinds) = (it.integers("call_id"), it.integers("pageable"), it.text("kind"));
+        let (calls, pageable, kinds) = (
+            it.integers("call_id"),
+            it.integers("pageable"),
+            it.text("kind"),
+        );
         let kind_of = labels(&kinds);
         blocks.extend((0..it.len()).filter_map(|row| {
             let pageable = known(&pageable, row).map(|it| it != 0);

@@ -79,7 +79,10 @@ fn totals(rank: &Rank) -> Result<Vec<RecordBatch>> {
     let mut rows = Rows::new(&TOTALS.makes[0]);
     for ((device, cause), times) in totals {
         let (name, detail) = cause.names();
-        rows.integers([device]).integers(times).text(name).text(detail);
+        rows.integers([device])
+            .integers(times)
+            .text(name)
+            .text(detail);
     }
     Ok(vec![rows.finish(rank.rank)?])
 }
@@ -127,7 +130,9 @@ fn explain_devices(
     let (watched, settled) = rank.device_coverage()?;
     let first_ns = steps.first().map_or(EVER.end, |it| it.span.start);
     let last_ns = steps.iter().map(|it| it.span.end).max().unwrap_or(0);
-    let last_ns = within(&(0..last_ns), &settled).last().map_or(0, |it| it.end);
+    let last_ns = within(&(0..last_ns), &settled)
+        .last()
+        .map_or(0, |it| it.end);
     let mut devices = BTreeMap::new();
     let mut ordered = InStartOrder::<Work>::new(rank.work().cloned());
     while let Some((work, row)) = ordered.next_row()? {
@@ -136,7 +141,9 @@ fn explain_devices(
         let gaps = devices.entry(device);
         let gaps = gaps.or_insert_with(|| Gaps::new(host, &watched, first_ns.min(ran.start)));
         let launch = known(&work.calls, row).and_then(|id| launches.get(id));
-        gaps.work(&ran, launch, &mut |times, cause| out(Some(device), times, cause));
+        gaps.work(&ran, launch, &mut |times, cause| {
+            out(Some(device), times, cause)
+        });
     }
     for (device, gaps) in devices {
         gaps.finish(last_ns, &mut |times, cause| out(Some(device), times, cause));
@@ -150,7 +157,9 @@ fn by_step(steps: &[Step], mut times: Span, mut out: impl FnMut(Option<i64>, Spa
         let begun = steps.partition_point(|it| it.span.start <= times.start);
         let step = steps[..begun].last().filter(|it| it.span.end > times.start);
         let next_ns = steps.get(begun).map_or(times.end, |it| it.span.start);
-        let end_ns = step.map_or(next_ns, |it| it.span.end.min(next_ns)).min(times.end);
+        let end_ns = step
+            .map_or(next_ns, |it| it.span.end.min(next_ns))
+            .min(times.end);
         out(step.map(|it| it.step), times.start..end_ns);
         times.start = end_ns;
     }
@@ -173,16 +182,31 @@ impl Launches {
 
 fn read_host(rank: &Rank) -> Result<(Host, Launches)> {
     let mut log = HostLog::default();
-    scan_threads(rank, Table::Ops, "kind", |tid, kind: SpanKind, name, times| {
-        log.span(tid, kind, name, times);
-    })?;
+    scan_threads(
+        rank,
+        Table::Ops,
+        "kind",
+        |tid, kind: SpanKind, name, times| {
+            log.span(tid, kind, name, times);
+        },
+    )?;
     let launches = read_calls(rank, &mut log)?;
-    scan_threads(rank, Table::ThreadStates, "state", |tid, state: State, _, times| {
-        log.state(tid, state, times);
-    })?;
-    scan_threads(rank, Table::Stalls, "cause", |tid, cause: StallCause, _, times| {
-        log.stall(tid, cause, times);
-    })?;
+    scan_threads(
+        rank,
+        Table::ThreadStates,
+        "state",
+        |tid, state: State, _, times| {
+            log.state(tid, state, times);
+        },
+    )?;
+    scan_threads(
+        rank,
+        Table::Stalls,
+        "cause",
+        |tid, cause: StallCause, _, times| {
+            log.stall(tid, cause, times);
+        },
+    )?;
     let mut recorded = rank.coverage("ops")?;
     if recorded.is_empty() {
         recorded.push(EVER);
@@ -204,7 +228,12 @@ fn scan_threads<L: tracer_store::rows::Label>(
         let label_of = labels::<L>(&texts);
         for row in 0..it.len() {
             if let Some((label, ns)) = label_of[texts.key(row)].zip(known(&durations, row)) {
-                take(tids.value(row), label, names.get(row), span(starts.value(row), ns));
+                take(
+                    tids.value(row),
+                    label,
+                    names.get(row),
+                    span(starts.value(row), ns),
+                );
             }
         }
     })

@@ -57,7 +57,14 @@ pub(super) fn tables(
     memory: usize,
 ) -> Vec<(&'static str, Arc<dyn TableProvider>)> {
     let mut tables = Vec::<(_, Arc<dyn TableProvider>)>::new();
-    for pass in [&device::PASS, &host::PASS, &memory::PASS, &idle::PIECES, &idle::TOTALS, &sites::PASS] {
+    for pass in [
+        &device::PASS,
+        &host::PASS,
+        &memory::PASS,
+        &idle::PIECES,
+        &idle::TOTALS,
+        &sites::PASS,
+    ] {
         let results = Arc::new(Results {
             trace: trace.to_owned(),
             pass,

@@ -38,7 +38,8 @@ impl Rank {
 
     /// The groups of kernels and copies.
     pub(super) fn work(&self) -> impl Iterator<Item = &RowGroup> {
-        self.groups(Table::Kernels).chain(self.groups(Table::Copies))
+        self.groups(Table::Kernels)
+            .chain(self.groups(Table::Copies))
     }
 
     /// When the devices were watched, and the same up to the latest work if the capture has not
@@ -114,5 +115,9 @@ pub(super) fn span(start: i64, duration: i64) -> Span {
 
 /// What each distinct string of a column stands for, by its key.
 pub(super) fn labels<L: Label>(column: &Text) -> Vec<Option<L>> {
-    column.distinct.iter().map(|text| L::from_text(text?)).collect()
+    column
+        .distinct
+        .iter()
+        .map(|text| L::from_text(text?))
+        .collect()
 }

@@ -38,10 +38,17 @@ fn run(rank: &Rank) -> Result<Vec<RecordBatch>> {
     let (sites, mut rows) = (Sites::read(rank)?, Rows::new(&PASS.makes[0]));
     let mut ids: Vec<_> = sites.of_row.keys().copied().collect();
     ids.sort_unstable();
-    for (id, likely) in ids.into_iter().filter_map(|id| Some((id, sites.likely(id)?))) {
+    for (id, likely) in ids
+        .into_iter()
+        .filter_map(|id| Some((id, sites.likely(id)?)))
+    {
         let text = |name| Some(sites.names.text(name)).filter(|it| !it.is_empty());
         rows.integers([id, likely.samples.into()])
-            .text(if likely.is_own { "sampled" } else { "sampled in other steps" })
+            .text(if likely.is_own {
+                "sampled"
+            } else {
+                "sampled in other steps"
+            })
             .text(text(likely.source.line))
             .text(text(likely.source.module))
             .text(text(likely.source.stack));
@@ -112,7 +119,11 @@ impl Sites {
                 all.sites.push((place, commonest(&mut own, true)));
                 all.of_row.insert(id, site);
                 thread.open = Some((site, times.end));
-                backward = if name == BACKWARD { thread.open } else { backward };
+                backward = if name == BACKWARD {
+                    thread.open
+                } else {
+                    backward
+                };
             }
         }
         let votes = votes.into_iter();
@@ -134,16 +145,30 @@ impl Sites {
     fn read_samples(&mut self, rank: &Rank) -> Result<FxHashMap<i64, Thread>> {
         const TEXTS: [&str; 3] = ["stack", "source_line", "module"];
         let mut threads = FxHashMap::<_, Thread>::default();
-        rank.scan(Table::Samples, &[&TEXTS[..], &["tid", "time_ns"]].concat(), |it| {
-            let (tids, times) = (it.integers("tid"), it.integers("time_ns"));
-            let texts = TEXTS.map(|name| it.text(name));
-            for row in (0..it.len()).filter(|&row| texts[0].has(row)) {
-                let [stack, line, module] = texts.each_ref().map(|it| self.names.number(it.get(row)));
-                let thread = threads.entry(tids.value(row)).or_default();
-                thread.samples.push((times.value(row), Source { stack, line, module }));
-            }
-        })?;
-        threads.values_mut().for_each(|it| it.samples.sort_unstable());
+        rank.scan(
+            Table::Samples,
+            &[&TEXTS[..], &["tid", "time_ns"]].concat(),
+            |it| {
+                let (tids, times) = (it.integers("tid"), it.integers("time_ns"));
+                let texts = TEXTS.map(|name| it.text(name));
+                for row in (0..it.len()).filter(|&row| texts[0].has(row)) {
+                    let [stack, line, module] =
+                        texts.each_ref().map(|it| self.names.number(it.get(row)));
+                    let thread = threads.entry(tids.value(row)).or_default();
+                    thread.samples.push((
+                        times.value(row),
+                        Source {
+                            stack,
+                            line,
+                            module,
+                        },
+                    ));
+                }
+            },
+        )?;
+        threads
+            .values_mut()
+            .for_each(|it| it.samples.sort_unstable());
         Ok(threads)
     }
 }
@@ -177,7 +202,9 @@ fn commonest(sources: &mut [Source], is_own: bool) -> Option<Likely> {
 
 /// Ops and calls together.
 pub(super) fn host_rows(rank: &Rank) -> InStartOrder<HostRows> {
-    let groups = rank.groups(Table::Ops).chain(rank.groups(Table::RuntimeCalls));
+    let groups = rank
+        .groups(Table::Ops)
+        .chain(rank.groups(Table::RuntimeCalls));
     InStartOrder::new(groups.cloned())
 }
 
@@ -194,7 +221,10 @@ pub(super) struct HostRows {
 
 impl HostRows {
     pub(super) fn times(&self, row: usize) -> Span {
-        span(self.starts.value(row), known(&self.durations, row).unwrap_or(0))
+        span(
+            self.starts.value(row),
+            known(&self.durations, row).unwrap_or(0),
+        )
     }
 }
 

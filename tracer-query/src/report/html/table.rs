@@ -68,7 +68,9 @@ fn cells(column: &Column) -> Vec<Markup> {
         Cell::Kernel(_) if short[row] != *text => html! {
             td.name { details { summary { (short[row]) } code { (text) } } }
         },
-        Cell::Text(_) | Cell::Path(_) | Cell::Kernel(_) => html! { td.name[text.len() > 44] { (text) } },
+        Cell::Text(_) | Cell::Path(_) | Cell::Kernel(_) => {
+            html! { td.name[text.len() > 44] { (text) } }
+        }
     };
     column
         .cells

@@ -36,7 +36,11 @@ pub(super) fn verdict(report: &Report) -> Verdict {
     let mut advice = Vec::new();
     if host.input >= NOTABLE {
         evidence.push(fetch_evidence(&host));
-        advice.push(Advice::new(report, host.input, Wording::of("dataloader").advice));
+        advice.push(Advice::new(
+            report,
+            host.input,
+            Wording::of("dataloader").advice,
+        ));
     }
     let ops_ns = working_ops(report).filter_map(|op| op.self_host_ns).sum();
     if let Some(op) = costliest_op(report) {
@@ -78,16 +82,23 @@ pub(super) fn verdict(report: &Report) -> Verdict {
         places.push((cause.share, place));
         if cause.share >= NOTABLE {
             let share = percent(cause.share);
-            evidence.push(format!("For {share} of the time, the host {}.", wording.doing));
+            evidence.push(format!(
+                "For {share} of the time, the host {}.",
+                wording.doing
+            ));
             advice.push(Advice::new(report, cause.share, wording.advice));
         }
     }
     if places[1].0 >= 2.0 * NOTABLE {
-        advice.push(Advice::new(report, places[1].0, Wording::of("python").advice));
+        advice.push(Advice::new(
+            report,
+            places[1].0,
+            Wording::of("python").advice,
+        ));
     }
 
-    let (share, place) = (places.iter().copied())
-        .fold(places[0], |a, b| if b.0 > a.0 { b } else { a });
+    let (share, place) =
+        (places.iter().copied()).fold(places[0], |a, b| if b.0 > a.0 { b } else { a });
     let mut caveats = report.host_caveats();
     let opening = if report.tool() == "systrace" {
         "The job runs on the CPU alone"

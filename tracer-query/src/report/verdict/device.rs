@@ -79,7 +79,9 @@ pub(super) fn throttling(report: &Report) -> impl Iterator<Item = String> {
             _ => "a hardware slowdown",
         };
         let share = percent(counter.mean.filter(|&it| it >= NOTABLE)?);
-        Some(format!("The GPU was throttled by {reason} for {share} of the time, which slows its kernels."))
+        Some(format!(
+            "The GPU was throttled by {reason} for {share} of the time, which slows its kernels."
+        ))
     })
 }
 

@@ -72,8 +72,13 @@ pub(super) fn finding(basis: &Basis<'_>) -> Option<Finding> {
 fn by_instants(basis: &Basis<'_>, host: &Shares, idle: f64) -> Option<Vec<(f64, Cause)>> {
     let all = basis.report.idle_causes.iter();
     let of_host = all.filter(|it| it.detail.as_deref() != Some("queued"));
-    let known = of_host.clone().filter(|it| Wording::of(&it.label()).bound.is_some());
-    let [known_share, whole] = [known.clone().map(|it| it.share).sum::<f64>(), of_host.map(|it| it.share).sum()];
+    let known = of_host
+        .clone()
+        .filter(|it| Wording::of(&it.label()).bound.is_some());
+    let [known_share, whole] = [
+        known.clone().map(|it| it.share).sum::<f64>(),
+        of_host.map(|it| it.share).sum(),
+    ];
     let causes = known.map(|it| {
         let (label, unit) = (it.label(), basis.report.unit());
         let mut cause = Cause::named(&label, basis, host);
@@ -96,7 +101,10 @@ fn by_totals(basis: &Basis<'_>, host: &Shares, idle: f64) -> Vec<(f64, Cause)> {
     fetching.evidence.push(fetch_evidence(host));
     let mut causes = vec![
         (input, fetching),
-        (host.sync.min(idle - input), Cause::named("sync", basis, host)),
+        (
+            host.sync.min(idle - input),
+            Cause::named("sync", basis, host),
+        ),
         // A sync only exposes the host's other work, so less of that helps too.
         (idle - input, working(basis, host)),
     ];
@@ -136,7 +144,9 @@ impl Cause {
                 let means = match (report.tool(), report.unit()) {
                     ("xla", _) => "jit larger functions, or use larger batches",
                     (_, "NPU") => "use larger batches, fused operators or graph mode",
-                    _ if costliest_op(report).is_none() => "use CUDA graphs, fused kernels or larger batches",
+                    _ if costliest_op(report).is_none() => {
+                        "use CUDA graphs, fused kernels or larger batches"
+                    }
                     _ => return cause,
                 };
                 cause.advice = format!("Launch less often: {means}.");

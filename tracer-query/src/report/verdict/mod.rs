@@ -166,7 +166,10 @@ impl Verdict {
 impl Bound {
     fn is_host(self) -> bool {
         use Bound::*;
-        !matches!(self, Compute | Communication | Copies | Turns | Gaps | Cpu | Unknown)
+        !matches!(
+            self,
+            Compute | Communication | Copies | Turns | Gaps | Cpu | Unknown
+        )
     }
 }
 

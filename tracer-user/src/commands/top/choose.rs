@@ -44,9 +44,16 @@ pub fn ask(candidates: &[Candidate]) -> Result<Option<u32>> {
     let mut state = ListState::default().with_selected(Some(0));
     loop {
         terminal.draw(|frame| {
-            let parts = [Constraint::Length(2), Constraint::Length(1), Constraint::Fill(1)];
+            let parts = [
+                Constraint::Length(2),
+                Constraint::Length(1),
+                Constraint::Fill(1),
+            ];
             let [help, heading, rows] = Layout::vertical(parts).areas(frame.area());
-            frame.render_widget("Choose a process with ↑ and ↓. Enter watches it, and q quits.", help);
+            frame.render_widget(
+                "Choose a process with ↑ and ↓. Enter watches it, and q quits.",
+                help,
+            );
             frame.render_widget(HEADING.bold(), heading);
             let list = List::new(candidates.iter().map(line));
             let list = list.highlight_style(Style::new().reversed());

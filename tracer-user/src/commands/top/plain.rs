@@ -16,7 +16,10 @@ pub struct Plain {
 
 impl Viewer for Plain {
     fn show(&mut self, sight: Sight) -> Result<()> {
-        let Some(glance) = sight.glance.filter(|it| it.window.end > self.shown_until_ns) else {
+        let Some(glance) = sight
+            .glance
+            .filter(|it| it.window.end > self.shown_until_ns)
+        else {
             return Ok(());
         };
         self.shown_until_ns = glance.window.end;
@@ -25,7 +28,10 @@ impl Viewer for Plain {
         for (label, text) in &page.facts {
             writeln!(out, "{label:7}{text}")?;
         }
-        let causes = page.causes.iter().map(|[it, share, _]| format!("{it} {share}"));
+        let causes = page
+            .causes
+            .iter()
+            .map(|[it, share, _]| format!("{it} {share}"));
         let causes = causes.collect::<Vec<_>>().join(", ");
         if !causes.is_empty() {
             writeln!(out, "{}: {causes}", page.cause_title)?;

@@ -22,7 +22,9 @@ pub fn collector(elf: &Elf) -> Result<Vec<(Extent, bool)>> {
     })?;
     let best = found.iter().map(|it| it.0).min();
     let pieces = found.into_iter().filter(|it| Some(it.0) == best);
-    Ok(pieces.map(|(_, extent, is_cold)| (extent, is_cold)).collect())
+    Ok(pieces
+        .map(|(_, extent, is_cold)| (extent, is_cold))
+        .collect())
 }
 
 /// Distributions strip their Python, but build it with DTrace markers.

@@ -1,0 +1,91 @@
+"""Work for any CPython from 3.9 on. It needs no package."""
+
+import gc
+import os
+import threading
+import time
+
+# systrace attaches only to a job that has CUDA or libtorch.
+CUDA = "libcuda.so.1"
+
+
+def load_cuda():
+    import ctypes
+
+    ctypes.CDLL(CUDA)
+
+
+def burn(rounds):
+    total = 0
+    for number in range(rounds):
+        total += number * number
+    return total
+
+
+class Shape:
+    def __init__(self):
+        burn(20_000)
+
+    def heavy(self):
+        return burn(60_000)
+
+
+def generate():
+    yield burn(20_000)
+
+
+def calls():
+    """Three stacks, with 20%, 60% and 20% of the time."""
+    while True:
+        shape = Shape()
+        shape.heavy()
+        list(generate())
+        yield {}
+
+
+def collections():
+    gc.disable()
+    while True:
+        gc.collect()
+        yield {}
+
+
+def contention():
+    """The other thread keeps the GIL for all of one long call."""
+    while True:
+        holder = threading.Thread(target=sum, args=[range(2_000_000)])
+        holder.start()
+        holder.join()
+        yield {}
+
+
+def scheduled():
+    """What the kernel itself has counted for this thread."""
+    with open("/proc/thread-self/schedstat") as file:
+        return int(file.read().split()[0])
+
+
+def work_and_sleep():
+    while True:
+        before = scheduled()
+        burn(300_000)
+        time.sleep(0.02)
+        yield {"running_ns": scheduled() - before}
+
+
+def children():
+    """A grandchild does the work, and reports its pid and its CPU time."""
+    while True:
+        reader, writer = os.pipe()
+        if os.fork() == 0:
+            if os.fork() == 0:
+                burn(1_000_000)
+                os.write(writer, f"{os.getpid()} {time.thread_time_ns()}".encode())
+            else:
+                os.wait()
+            os._exit(0)
+        os.wait()
+        pid, running_ns = map(int, os.read(reader, 100).split())
+        os.close(reader)
+        os.close(writer)
+        yield {"pid": pid, "running_ns": running_ns}
