@@ -18,9 +18,10 @@ def slow_gpu_job():
         yield running
 
 
-def record(running, trace, workload, iterations, *options):
+def record(running, trace, workload, iterations):
     running.load(workload)
-    log = systrace.record(running, trace, iterations, *options)
+    # Idle time counts up to the device's last work, which the last fault comes after.
+    log = systrace.record(running, trace, iterations + 1)[:-1]
     # This ends the workload's helpers.
     running.load("faults.train")
     running.call("faults.drain")
@@ -45,7 +46,7 @@ def assert_is_blamed(trace, log, kernel_ns, cause):
     ("fault", "iterations", "cause", "bound"),
     [
         ("slow_dataloader", 20, "dataloader", "input"),
-        ("item", 20, "sync", None),
+        ("item", 10, "sync", None),
         ("pure_python", 20, "python", "python"),
         ("collections", 10, "gc", "gc"),
         ("gil_hog", 6, "gil", "gil"),
@@ -58,14 +59,15 @@ def test_a_planted_fault_is_the_top_cause(slow_gpu_job, trace, fault, iterations
     assert_is_blamed(trace, log, KERNEL_NS, cause)
     found = report(trace.path)
     assert found["idle_causes"][0]["cause"] == cause
-    assert found["idle_causes"][0]["remedy"] in systrace.output("report", trace.path)
-    # How much of a step `.item()` costs depends on the speed of the host.
-    assert bound in (None, found["verdict"]["bound"])
+    # Beside such long kernels, `.item()` costs too little for a complaint.
+    if bound:
+        assert found["verdict"]["bound"] == bound
+        assert found["idle_causes"][0]["remedy"] in systrace.output("report", trace.path)
     assert trace.losses() == []
 
 
 def test_tiny_kernels_are_launch_bound(gpu_job, trace):
-    log = record(gpu_job, trace, "faults.train", 200)
+    log = record(gpu_job, trace, "faults.tiny_kernels", 20)
     assert_is_blamed(trace, log, TINY_KERNEL_NS, "launch_bound")
     assert report(trace.path)["verdict"]["bound"] == "launches"
 
@@ -79,6 +81,8 @@ def test_a_healthy_job_gets_no_complaint(slow_gpu_job, trace):
     found = report(trace.path)
     assert found["verdict"]["bound"] == "compute"
     assert "as it should be" in found["verdict"]["headline"]
+    # The work that was queued when the capture began has no rows, and is no idle time.
+    assert trace.value("SELECT busy_share FROM gpu_busy") > 0.95
     assert "Causes of idle time" not in systrace.output("report", trace.path)
 
 

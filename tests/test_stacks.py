@@ -52,7 +52,9 @@ def test_stacks_agree_with_py_spy(any_python, trace, tmp_path):
     with systrace.attach(any_python.pid, trace, "--stacks", "--no-inject"):
         subprocess.run([*spy, *options, "--output", theirs], check=True)
     ours = Counter(dict(trace.rows("SELECT stack, count(*) FROM samples GROUP BY stack")))
-    ours, theirs = shares(ours), shares(unfold(theirs.read_text()))
+    # From 3.13, py-spy shows a frame that CPython hides from its own tracebacks.
+    theirs = unfold(theirs.read_text().replace("__init__ (__init__);", ""))
+    ours, theirs = shares(ours), shares(theirs)
     assert len(ours) == 3
     assert ours == pytest.approx(theirs, abs=0.1)
     assert trace.losses() == []

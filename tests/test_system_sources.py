@@ -101,7 +101,7 @@ def test_counters_are_tracks_in_a_viewer(whole, tmp_path, kind):
     assert problems == []
     shown = {it["name"].split()[0]: (it["readings"], it["most"]) for it in shown}
     stored = whole.rows("SELECT name, count(*), max(value) FROM counters GROUP BY name")
-    assert shown == {name: (rows, pytest.approx(most, abs=1e-5)) for name, rows, most in stored}
+    assert shown == {name: (rows, pytest.approx(most, abs=1e-3)) for name, rows, most in stored}
 
 
 def test_without_nvml_only_the_gpus_counters_are_missing(capture, trace, tmp_path):

@@ -73,7 +73,7 @@ def test_a_chosen_job_is_shown_live():
             terminal.wait_for(r"CPU +\d+% of a core")
             terminal.wait_for(r"GPU 0 +[\d.]+% busy")
             terminal.wait_for(r"Remedy *\ndataloader +[\d.]+% +More workers")
-            terminal.wait_for(r"Kernels.*\n.*kernel")
+            terminal.wait_for(r"Kernels.*Mean *\n(.*\n)*simulated_sgemm")
             running.load("faults.pure_python")
             running.spin()
             terminal.wait_for(r"Remedy *\npython ")

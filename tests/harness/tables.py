@@ -27,7 +27,8 @@ CONTENT = {
     "memory": "SELECT rank, time_ns, device, address, bytes, allocated_bytes, step FROM memory",
     "processes": "SELECT * FROM processes",
     "devices": "SELECT * FROM devices",
-    "sources": "SELECT * FROM sources",
+    # The system's tables do not come back, and so neither do their sources.
+    "sources": "SELECT * FROM sources WHERE source IN ('ops', 'cuda_calls', 'cupti')",
     "losses": "SELECT rank, source, reason, sum(count) FROM losses GROUP BY ALL",
 }
 DATABASE = duckdb.connect(config={"threads": 1})

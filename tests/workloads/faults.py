@@ -51,10 +51,15 @@ def item():
     value = torch.ones((), device="cuda")
 
     def log_metrics():
-        for _ in range(100):
+        for _ in range(300):
             value.neg().item()
 
     return train(log_metrics)
+
+
+def tiny_kernels():
+    value = torch.ones(8, device="cuda")
+    return train(lambda: [value.neg_() for _ in range(2000)])
 
 
 def pure_python():
@@ -74,7 +79,8 @@ def gil_hog():
 
     threading.Thread(target=hog, daemon=True).start()
     try:
-        yield from train()
+        # The hog is at times slow to take the GIL, and the host then gets ahead.
+        yield from train(drain)
     finally:
         done.set()
 

@@ -1,5 +1,6 @@
 //! When the capture, and each of its sources, was recording.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::rows::SourceRow;
@@ -74,6 +75,8 @@ pub struct Coverage {
     notes: [Vec<String>; SOURCES],
     /// The times of which each source's rows are kept, if not all.
     selected: [Option<Vec<Range<i64>>>; SOURCES],
+    /// By the start of an interval of CUPTI: when the device had done the work from before it.
+    pub(crate) drained: BTreeMap<i64, i64>,
 }
 
 impl Default for Coverage {
@@ -83,6 +86,7 @@ impl Default for Coverage {
             live: Default::default(),
             notes: Default::default(),
             selected: Default::default(),
+            drained: BTreeMap::new(),
         }
     }
 }
@@ -149,6 +153,15 @@ impl Coverage {
         &self.live[source as usize]
     }
 
+    /// The intervals in which all that happened was seen.
+    pub(crate) fn watched(&self, source: Source) -> impl Iterator<Item = Range<i64>> {
+        self.intervals(source).iter().map(move |live| {
+            let drained = self.drained.get(&live.start);
+            let drained = drained.filter(|_| source == Source::Cupti);
+            *drained.unwrap_or(&live.start)..live.end
+        })
+    }
+
     /// Limits the rows of `source` to `times`, which are in order and apart.
     pub(crate) fn select(&mut self, source: Source, times: Vec<Range<i64>>) {
         self.selected[source as usize] = Some(times);
@@ -187,12 +200,14 @@ impl Coverage {
             let before = rows.len();
             let selected = self.selected[source as usize].as_deref();
             let selected = selected.unwrap_or(std::slice::from_ref(&self.window));
-            let clipped = self.intervals(source).iter().flat_map(|live| {
+            let clipped = self.watched(source).flat_map(|live| {
                 let first = selected.partition_point(|times| times.end <= live.start);
                 let met = selected[first..]
                     .iter()
-                    .take_while(|times| times.start < live.end);
-                met.map(|times| self.clip(&(live.start.max(times.start)..live.end.min(times.end))))
+                    .take_while(move |times| times.start < live.end);
+                met.map(move |times| {
+                    self.clip(&(live.start.max(times.start)..live.end.min(times.end)))
+                })
             });
             rows.extend(
                 clipped

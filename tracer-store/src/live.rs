@@ -148,7 +148,7 @@ impl Live {
         let mut work: Vec<_> = self.work.iter().collect();
         work.sort_by_key(|it| it.execution.start_ns);
         let mut watched = Union::default();
-        for live in coverage.intervals(Source::Cupti) {
+        for live in coverage.watched(Source::Cupti) {
             watched.add(live.start.max(window.start)..live.end.min(window.end));
         }
         let watched = watched.finish();

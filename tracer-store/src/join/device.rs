@@ -267,6 +267,11 @@ fn write(task: &Task, link: Option<&Link>, out: &mut Output<impl Sink>) {
     if !is_valid {
         return out.losses.add(losses::INVALID_TIME, 1);
     }
+    if let Some(&Link { launched_ns, .. }) = link
+        && let Some(since_ns) = out.coverage.live_since(Source::Cupti, launched_ns)
+    {
+        out.selector.leads.note(since_ns, launched_ns, execution);
+    }
     let by_call = link.map_or(Origin::None, |link| link.origin);
     let by_graph = graph_origin(execution);
     let attribution = |by_name: Origin| Attribution {

@@ -9,6 +9,7 @@ mod calls;
 mod clues;
 mod device;
 mod host;
+mod lead;
 mod meaning;
 mod memory;
 mod numbering;

@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 
+use super::lead::Leads;
 use super::steps::{Hold, Steps};
 use crate::Source;
 use crate::coverage::{Coverage, NEVER};
@@ -36,6 +37,7 @@ pub struct Selector {
     /// The steps in which CUPTI started or stopped, and those between, in order.
     split_steps: Vec<Range<i64>>,
     step_start_ns: Option<i64>,
+    pub leads: Leads,
 }
 
 impl Selector {
@@ -173,6 +175,7 @@ impl Selector {
 
     /// Cuts each source's intervals down to the times of which its rows are kept.
     pub fn clip(&self, coverage: &mut Coverage) {
+        coverage.drained = self.leads.drained().collect();
         if !self.is_on() {
             return;
         }

@@ -38,7 +38,8 @@ mod offsets {
     pub const FRAME_OWNER:          [u64; 6] = [NONE, NONE, NONE,  70,  264,  288];
     pub const FRAME_LOCALS:         [u64; 6] = [ 360,  352,   72,  72,  256,  280];
     pub const CODE_FILE:            [u64; 6] = [ 104,  104,  112, 112,  280,  320];
-    pub const CODE_NAME:            [u64; 6] = [ 112,  112,  120, 120,  288,  328];
+    /// From 3.11, the qualified name.
+    pub const CODE_NAME:            [u64; 6] = [ 112,  112,  128, 128,  296,  336];
     pub const CODE_LINES:           [u64; 6] = [ 120,  120,  136, 136,  304,  344];
     pub const CODE_FIRST_LINE:      [u64; 6] = [  40,   40,   72,  68,  312,  352];
     pub const CODE_INSTRUCTIONS:    [u64; 6] = [NONE, NONE,  184, 192,  344,  384];

@@ -101,7 +101,8 @@ impl PythonNames {
             line: line.into(),
             owner: owner_of(&code.file),
             // In `_call_impl`, `self` is a cell.
-            calls_module: code.name == "_wrapped_call_impl" && code.file.ends_with("/module.py"),
+            calls_module: code.name.ends_with("_wrapped_call_impl")
+                && code.file.ends_with("/module.py"),
         });
         self.places.insert(key, Rc::clone(&place));
         Some(place)

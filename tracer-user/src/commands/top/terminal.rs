@@ -4,6 +4,8 @@ use std::io;
 use std::time::Duration;
 
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use ratatui::crossterm::execute;
+use ratatui::crossterm::terminal::{Clear, ClearType};
 use ratatui::{DefaultTerminal, Frame};
 
 pub enum Input {
@@ -16,7 +18,10 @@ pub struct Terminal(DefaultTerminal);
 
 impl Terminal {
     pub fn take() -> io::Result<Self> {
-        ratatui::try_init().map(Self)
+        let terminal = Self(ratatui::try_init()?);
+        // Not every terminal has a second screen to switch to.
+        execute!(io::stdout(), Clear(ClearType::All))?;
+        Ok(terminal)
     }
 
     pub fn draw(&mut self, draw: impl FnOnce(&mut Frame<'_>)) -> io::Result<()> {
