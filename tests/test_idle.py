@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import gpu, job, systrace
+from harness import gpu, job, samples, systrace
 from harness.reports import report, write_profile
 from harness.trace import Trace, during
 
@@ -148,3 +148,24 @@ def test_a_gap_is_split_among_what_the_launching_thread_did(tmp_path):
         ("launch_bound", None, 35),
         ("unknown", "queued", 965),
     ]
+
+
+def test_under_a_budget_the_probed_steps_give_the_cause(gpu_job, trace):
+    gpu_job.load("faults.collections")
+    systrace.record(gpu_job, trace, 40, "--budget", "1%")
+    gpu_job.load("device.small")
+    found = report(trace.path)
+    assert 0 < 2 * found["steps"]["probed"] < found["steps"]["steps"]
+    assert (found["verdict"]["bound"], found["idle_causes"][0]["cause"]) == ("gc", "gc")
+
+
+def test_a_wait_for_gloo_in_a_real_trace_is_communication():
+    assert report(samples.real("cpu-only-rank34.json.gz"))["idle_causes"][0]["cause"] == (
+        "communication"
+    )
+
+
+def test_a_task_queue_does_not_turn_ops_into_python():
+    found = report(samples.real("ascend-level1-rank0.json.gz"))
+    [python] = [it for it in found["idle_causes"] if it["cause"] == "python"]
+    assert python["total_ns"] <= found["host"]["outside_ns"]

@@ -79,7 +79,7 @@ def test_a_wait_for_the_gil_is_a_stall(any_python, trace):
 def sampled(gpu_job, tmp_path_factory):
     trace = Trace(tmp_path_factory.mktemp("sampled"))
     gpu_job.load("modules.train")
-    systrace.record(gpu_job, trace, 5000, "--stacks")
+    systrace.record(gpu_job, trace, 12_000, "--stacks")
     return trace
 
 

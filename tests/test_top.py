@@ -13,6 +13,7 @@ from harness import gpu, job, systrace
 from harness.process import PATIENCE_S, wait_until
 
 ROWS, COLUMNS = 40, 130
+IS_TRACED = ("driver.count", "cupti_active")
 DOWN, ENTER = b"\x1b[B", b"\r"
 
 
@@ -77,7 +78,10 @@ def test_a_chosen_job_is_shown_live():
             running.load("faults.pure_python")
             running.spin()
             terminal.wait_for(r"Remedy *\npython ")
-        assert running.call("driver.count", "cupti_active") == 0
+            running.call("faults.drain")
+            terminal.wait_for(r"Steps +none for (.*\n)*unknown: asleep +(99|100)")
+        # CUPTI leaves an idle job at its next call.
+        wait_until(lambda: running.run(1) and not running.call(*IS_TRACED), "CUPTI has left")
 
 
 def test_without_a_terminal_it_prints_and_needs_no_writable_disk(gpu_job):

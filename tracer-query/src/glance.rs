@@ -10,6 +10,9 @@ use crate::report::table::metric;
 use crate::summary::kernel_names::shorten;
 use crate::summary::units::{count, duration, share};
 
+/// Figures are normally a little over a second old.
+const STALE_NS: i64 = 3_000_000_000;
+
 /// All of its text is safe for a terminal.
 pub struct GlancePage {
     /// Each with its label.
@@ -30,6 +33,13 @@ impl GlancePage {
             ("Steps".to_owned(), steps(glance, untraced_step_ns)),
             ("CPU".to_owned(), cpu(glance)),
         ];
+        if glance.age_ns > STALE_NS {
+            let text = format!(
+                "by {}: the device has unfinished work, or steps are undecided",
+                duration(glance.age_ns as f64)
+            );
+            facts.insert(0, ("Stale".to_owned(), text));
+        }
         let mut causes = BTreeMap::<_, i64>::new();
         for (&device, place) in &glance.places {
             facts.extend(device.map(|it| (format!("GPU {it}"), gpu(glance, it, place))));
@@ -78,6 +88,10 @@ fn steps(glance: &Glance, untraced_ns: Option<i64>) -> String {
     let Some(ns) = glance.step_ns else {
         return "none seen".to_owned();
     };
+    let is_overdue = |&since_ns: &i64| since_ns as f64 > (2.0 * ns).max(1e9);
+    if let Some(since_ns) = glance.since_step_ns.filter(is_overdue) {
+        return format!("none for {}", duration(since_ns as f64));
+    }
     let untraced = untraced_ns.map(|ns| format!(" ({} before tracing)", duration(ns as f64)));
     format!(
         "{:.2} a second, {} each{}",

@@ -31,6 +31,10 @@ pub struct Glance {
     pub window: Span,
     /// The mean of the steps that ended in it, or else the last step.
     pub step_ns: Option<f64>,
+    /// From the end of the last step to the end of the window.
+    pub since_step_ns: Option<i64>,
+    /// How long ago the window ended.
+    pub age_ns: i64,
     pub steps: u64,
     /// Of the devices that have run anything. `None` for the host of a job that has used none.
     pub places: BTreeMap<Option<u32>, Place>,
@@ -103,6 +107,8 @@ impl Live {
         notes.dedup();
         Some(Glance {
             step_ns: self.step_ns(&window),
+            since_step_ns: (self.steps.back()).map(|it| window.end - it.start_ns - it.dur_ns),
+            age_ns: now_ns - window.end,
             steps: self.progress.steps,
             places: self.places(coverage, &window),
             kernels: self.kernels(&window),
@@ -116,7 +122,10 @@ impl Live {
     fn forget_before(&mut self, time_ns: i64) {
         let mut from_ns = self.kept_from_ns.max(time_ns);
         trim(&mut self.spans, &mut from_ns, |it| it.3.end);
+        // The last work stays, to tell which thread a job that has stalled launches from.
+        let last = self.work.pop_back();
         trim(&mut self.work, &mut from_ns, |it| it.execution.end_ns);
+        self.work.extend(last);
         trim(&mut self.system, &mut from_ns, SystemEvent::end_ns);
         // Work may run long after its call.
         let oldest_call = self.work.iter().filter_map(|it| it.call).min();
@@ -170,7 +179,7 @@ impl Live {
         }
         if let Some(thread) = host
             .main_thread()
-            .filter(|_| self.calls.is_empty() && places.is_empty())
+            .filter(|_| coverage.intervals(Source::Cupti).is_empty())
         {
             let place = places.entry(None).or_insert_with(Place::default);
             place.watched_ns = window.end - window.start;

@@ -19,26 +19,30 @@ pub(super) struct CauseTotal {
     detail: Option<String>,
     total_ns: i64,
     in_steps_ns: i64,
+    in_probed_ns: i64,
 }
 
 pub(super) fn cause_totals(engine: &Engine) -> Result<Vec<CauseTotal>> {
     engine.fetch("SELECT * FROM cause_totals")
 }
 
-/// Of the same devices and the same time as the verdict.
+/// Of the same devices and the same time as the verdict. Where only some steps are probed, those
+/// stand for all, as the others show no causes.
 pub(super) fn ranked(totals: Vec<CauseTotal>, report: &Report) -> Vec<IdleCause> {
     let basis = Basis::of(report);
     let devices = basis.iter().flat_map(|it| &it.devices);
     let devices: BTreeSet<_> = devices.map(|it| (it.rank, Some(it.device))).collect();
     let of_steps = basis.as_ref().is_some_and(|it| it.of_steps);
+    let is_sampled = (report.steps.as_ref()).is_some_and(|it| it.probed < it.steps)
+        && totals.iter().any(|it| it.in_probed_ns > 0);
     let mut sums = BTreeMap::<_, i64>::new();
     for it in totals {
         if devices.contains(&(it.rank, it.device)) || basis.is_none() && it.device.is_none() {
             let detail = it.detail.filter(|_| it.cause == "unknown");
-            let ns = if of_steps {
-                it.in_steps_ns
-            } else {
-                it.total_ns
+            let ns = match of_steps {
+                _ if is_sampled => it.in_probed_ns,
+                true => it.in_steps_ns,
+                false => it.total_ns,
             };
             *sums.entry((it.cause, detail)).or_default() += ns;
         }

@@ -151,7 +151,11 @@ fn names_tell_a_kernels_kind() {
 
 #[test]
 fn the_manual_lists_every_view_and_its_examples_run() {
-    let manual = include_str!("../../../docs/analyses.md");
+    let manual = concat!(
+        include_str!("../../../docs/analyses.md"),
+        include_str!("../../../docs/idle.md"),
+        include_str!("../../../docs/stacks.md"),
+    );
     let trace = Fixture::new();
     for line in trace.lines("SHOW TABLES") {
         if let Some(view) = line.strip_suffix(",VIEW") {

@@ -11,6 +11,8 @@ const DISPATCH_NS: i64 = 250_000;
 
 pub(super) struct Thread {
     pub launches_kernels: bool,
+    pub runs_ops: bool,
+    pub marks_steps: bool,
     /// Launches, copies, memsets and syncs.
     pub submissions: Layer,
     pub syncs: Layer,
@@ -31,6 +33,9 @@ pub struct Host {
     pub(super) threads: Vec<Thread>,
     /// Those of `threads` that launch kernels.
     pub(super) launchers: Vec<usize>,
+    pub(super) main: Option<ThreadId>,
+    /// When a collective ran on the host, on any thread.
+    pub(super) exchanges: Layer,
     pub(super) ops_recorded: Layer,
     pub(super) backward: Layer,
     pub(super) any_gc: Layer,
@@ -50,25 +55,26 @@ enum Evidence {
 }
 
 impl Host {
-    /// The thread with the most time in ops.
     pub fn main_thread(&self) -> Option<ThreadId> {
-        let time_in_ops = |thread: &Thread| -> i64 {
-            let spans = thread.ops.spans().iter().chain(thread.fetches.spans());
-            spans.map(|it| it.end - it.start).sum()
-        };
-        let times = self.threads.iter().map(time_in_ops).zip(0..);
-        let (_, index) = times.max().filter(|(ns, _)| *ns > 0)?;
-        Some(ThreadId(index))
+        self.main
     }
 
     /// Cuts `span` into pieces of one cause. Where the thread only waits, as the main thread and
     /// autograd's do for each other, another thread that launches kernels gives the cause.
     pub fn split(&self, thread: ThreadId, span: Span, out: &mut dyn FnMut(Span, Cause)) {
         let (own, mut time) = (thread.0 as usize, span.start);
+        // A thread without ops may launch for the main thread, as Ascend's task queue does.
+        let principal = self.main.filter(|_| !self.threads[own].runs_ops);
+        let principal = principal.map(|it| it.0 as usize);
         while time < span.end {
             let mut until = span.end;
             let mut best = self.doing(&self.threads[own], time, &mut until);
-            for &other in self.launchers.iter().filter(|&&it| it != own) {
+            for &other in self
+                .launchers
+                .iter()
+                .chain(&principal)
+                .filter(|&&it| it != own)
+            {
                 if best.1 == Evidence::Firm {
                     break;
                 }
@@ -118,6 +124,9 @@ impl Host {
         }
         let (is_running, has_ops) = (holds(&thread.running), holds(&self.ops_recorded));
         let has_states = !(thread.running.spans().is_empty() && thread.asleep.spans().is_empty());
+        if !has_states && holds(&self.exchanges) {
+            return (Cause::Communication, Evidence::Weak);
+        }
         let evidence = match (is_running, has_states) {
             (true, _) => Evidence::Firm,
             (false, false) if has_ops => Evidence::Weak,

@@ -15,6 +15,8 @@ pub struct ThreadId(pub u32);
 #[derive(Default)]
 struct ThreadLog {
     launches_kernels: bool,
+    runs_ops: bool,
+    marks_steps: bool,
     submissions: Union,
     syncs: Union,
     ops: Union,
@@ -35,7 +37,7 @@ pub struct HostLog {
     threads: Vec<ThreadLog>,
     backward: Union,
     any_gc: Union,
-    has_ops: bool,
+    exchanges: Union,
 }
 
 impl HostLog {
@@ -43,6 +45,10 @@ impl HostLog {
         const COLLECTIVES: [&str; 3] = ["c10d::", "gloo:", "record_param_comms"];
         let id = self.thread(tid);
         let thread = &mut self.threads[id.0 as usize];
+        thread.marks_steps |= name.starts_with("Optimizer.step#") || name == BACKWARD;
+        if name.starts_with("gloo:") {
+            self.exchanges.add(times.clone());
+        }
         match kind {
             SpanKind::Python => {}
             _ if name.starts_with("enumerate(DataLoader)") => thread.fetches.add(times),
@@ -51,7 +57,7 @@ impl HostLog {
             SpanKind::Annotation => {}
             SpanKind::Op | SpanKind::Autograd if name.starts_with("ProfilerStep") => {}
             SpanKind::Op | SpanKind::Autograd => {
-                self.has_ops = true;
+                thread.runs_ops = true;
                 thread.ops.add(times);
             }
         }
@@ -100,11 +106,14 @@ impl HostLog {
     /// `ops_recorded` says when ops were, if the trace has any.
     pub fn finish(self, ops_recorded: impl IntoIterator<Item = Span>) -> Host {
         let (mut recorded, mut syncs, mut collectives) = <(Union, Union, Union)>::default();
-        let ops_recorded = ops_recorded.into_iter().filter(|_| self.has_ops);
+        let has_ops = self.threads.iter().any(|it| it.runs_ops);
+        let ops_recorded = ops_recorded.into_iter().filter(|_| has_ops);
         ops_recorded.for_each(|span| recorded.add(span));
         let threads = self.threads.into_iter().map(|log| {
             let thread = Thread {
                 launches_kernels: log.launches_kernels,
+                runs_ops: log.runs_ops,
+                marks_steps: log.marks_steps,
                 submissions: log.submissions.into(),
                 syncs: log.syncs.into(),
                 ops: log.ops.into(),
@@ -132,6 +141,8 @@ impl HostLog {
         let launchers = (0..threads.len()).filter(|&it| threads[it].launches_kernels);
         Host {
             launchers: launchers.collect(),
+            main: main_thread(&threads),
+            exchanges: self.exchanges.into(),
             threads,
             ops_recorded: recorded.into(),
             backward: self.backward.into(),
@@ -151,6 +162,17 @@ impl HostLog {
     fn known(&mut self, tid: i64) -> Option<&mut ThreadLog> {
         self.threads.get_mut(self.ids.get(&tid)?.0 as usize)
     }
+}
+
+/// The one that marks the steps or, among equals, has the most time in ops.
+fn main_thread(threads: &[Thread]) -> Option<ThreadId> {
+    let claims = threads.iter().zip(0..).map(|(thread, index)| {
+        let spans = thread.ops.spans().iter().chain(thread.fetches.spans());
+        let busy_ns: i64 = spans.map(|it| it.end - it.start).sum();
+        (thread.marks_steps, busy_ns, index)
+    });
+    let (.., index) = claims.max().filter(|&(marks, ns, _)| marks || ns > 0)?;
+    Some(ThreadId(index))
 }
 
 /// Whether its call waits for the device, where the copy tells that and the call's name does not.

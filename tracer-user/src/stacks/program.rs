@@ -18,7 +18,7 @@ use crate::ring;
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/stacks.o"));
 
 /// Of a thread's own CPU time. It is no round figure, so that it keeps in step with no timer.
-pub const PERIOD_NS: i64 = 2_003_000;
+pub const PERIOD_NS: i64 = 4_003_000;
 
 type SettingsWords = [u64; size_of::<Settings>() / 8];
 

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use datafusion::arrow::array::{Int64Array, RecordBatch};
+use rustc_hash::FxHashSet;
 use tracer_store::Table;
 use tracer_store::event::{CallClass, SpanKind};
 use tracer_store::idle::{self, Cause, Gaps, Host, HostLog, Launch, ThreadId};
@@ -44,7 +45,7 @@ pub(super) static TOTALS: Pass = Pass {
     reads: READS,
     makes: &[Layout {
         name: "cause_totals",
-        columns: "device total_ns in_steps_ns cause detail",
+        columns: "device total_ns in_steps_ns in_probed_ns cause detail",
     }],
     run: totals,
 };
@@ -70,11 +71,15 @@ fn pieces(rank: &Rank) -> Result<Vec<RecordBatch>> {
 }
 
 fn totals(rank: &Rank) -> Result<Vec<RecordBatch>> {
-    let mut totals = BTreeMap::<_, [i64; 2]>::new();
+    let steps = rank.steps()?.into_iter().filter(|it| it.probed);
+    let probed: FxHashSet<_> = steps.map(|it| it.step).collect();
+    let mut totals = BTreeMap::<_, [i64; 3]>::new();
     explain(rank, &mut |it| {
-        let [total_ns, in_steps_ns] = totals.entry((it.device, it.cause)).or_default();
-        *total_ns += it.times.end - it.times.start;
-        *in_steps_ns += it.step.map_or(0, |_| it.times.end - it.times.start);
+        let is_probed = it.step.is_some_and(|step| probed.contains(&step));
+        let sums = totals.entry((it.device, it.cause)).or_default();
+        for (sum, counts) in sums.iter_mut().zip([true, it.step.is_some(), is_probed]) {
+            *sum += i64::from(counts) * (it.times.end - it.times.start);
+        }
     })?;
     let mut rows = Rows::new(&TOTALS.makes[0]);
     for ((device, cause), times) in totals {

@@ -1,6 +1,6 @@
 //! Why the host leaves the device idle.
 //!
-//! The causes of `gpu_idle` say. Where they leave most of it unknown, as when few steps are probed,
+//! The causes of `gpu_idle` say. Where they leave most of it unknown, as at level `minimal`,
 //! totals stand in: a cause can account for no more than the time that the host spends on it.
 
 use super::basis::Basis;

@@ -60,6 +60,6 @@ pub fn run(top: &Top) -> Result<()> {
     };
     match is_interactive {
         true => capture::watch(pid, &options, &mut Screen::default()),
-        false => capture::watch(pid, &options, &mut Plain::default()),
+        false => capture::watch(pid, &options, &mut Plain),
     }
 }

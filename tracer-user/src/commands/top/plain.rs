@@ -9,20 +9,13 @@ use tracer_user::capture::{Sight, Viewer};
 const KERNEL_COLUMNS: usize = 60;
 const MOST_KERNELS: usize = 5;
 
-#[derive(Default)]
-pub struct Plain {
-    shown_until_ns: i64,
-}
+pub struct Plain;
 
 impl Viewer for Plain {
     fn show(&mut self, sight: Sight) -> Result<()> {
-        let Some(glance) = sight
-            .glance
-            .filter(|it| it.window.end > self.shown_until_ns)
-        else {
+        let Some(glance) = sight.glance else {
             return Ok(());
         };
-        self.shown_until_ns = glance.window.end;
         let page = GlancePage::of(&glance, sight.untraced_step_ns, KERNEL_COLUMNS);
         let mut out = io::stdout().lock();
         for (label, text) in &page.facts {
