@@ -123,3 +123,31 @@ def small():
     """One launch through the runtime and one through the driver."""
     matrix = torch.randn(64, 64, device="cuda")
     return counted(lambda: torch.mm(matrix, matrix).neg())
+
+
+def collectives():
+    """As rank 1 of 4. The simulated NCCL never waits for the others."""
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=1, world_size=4)
+    one, four = torch.ones(10, device="cuda"), torch.ones(40, device="cuda")
+    halves = torch.ones(6, dtype=torch.bfloat16, device="cuda")
+
+    def step():
+        dist.all_reduce(halves)
+        dist.all_gather_into_tensor(four, one)
+        dist.reduce_scatter_tensor(one, four)
+        dist.reduce(four, 0)
+        dist.broadcast(one, 0)
+        exchange = [dist.P2POp(dist.isend, one, 2), dist.P2POp(dist.irecv, four, 0)]
+        for work in dist.batch_isend_irecv(exchange):
+            work.wait()
+
+    return counted(step)
+
+
+def one_collective():
+    """It never waits for the device."""
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=1, world_size=4)
+    data = torch.empty(10, device="cuda")
+    while True:
+        dist.all_reduce(data)
+        yield {}

@@ -45,6 +45,10 @@ pub enum Action {
     Push,
     /// The thread's innermost NVTX range ends.
     Pop,
+    /// A function starts, and its [`Arguments`] follow the hit.
+    EnterWithArguments,
+    /// The same, with the word that the first argument points to in its place.
+    EnterWithPointee,
 }
 
 impl Action {
@@ -62,6 +66,8 @@ impl Action {
             8 => Self::RangeStarted,
             9 => Self::Push,
             10 => Self::Pop,
+            11 => Self::EnterWithArguments,
+            12 => Self::EnterWithPointee,
             _ => return None,
         })
     }
@@ -162,6 +168,15 @@ pub struct Hit {
 pub struct NamedHit {
     pub hit: Hit,
     pub name: [u8; NAME_BYTES],
+}
+
+/// A function's first integer arguments: six from registers, and one from the stack.
+pub type Arguments = [u64; 7];
+
+#[repr(C)]
+pub struct HitWithArguments {
+    pub hit: Hit,
+    pub arguments: Arguments,
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use aya_ebpf::macros::{map, uprobe};
 use aya_ebpf::maps::{Array, LruHashMap, RingBuf};
 use aya_ebpf::programs::ProbeContext;
 use aya_log_ebpf::debug;
-use tracer_common::probe::{Action, Cookie, Hit, NAME_BYTES, NamedHit, RING_BYTES, Settings};
+use tracer_common::probe::{Action, Cookie, Hit, HitWithArguments, NAME_BYTES, NamedHit, RING_BYTES, Settings};
 
 use crate::kernel::{ROOT_PID_NAMESPACE, count, word_at};
 
@@ -66,6 +66,15 @@ fn record(context: &ProbeContext) -> Option<()> {
     let action = cookie.tag().action()?;
     let text = match action {
         Action::Enter | Action::Exit | Action::Catch | Action::Pop => return emit(hit),
+        Action::EnterWithArguments | Action::EnterWithPointee => {
+            let first = match action {
+                Action::EnterWithPointee => word_at(registers.rdi),
+                _ => registers.rdi,
+            };
+            let (r, seventh) = (registers, word_at(registers.rsp + 8));
+            let arguments = [first, r.rsi, r.rdx, r.rcx, r.r8, r.r9, seventh];
+            return emit(HitWithArguments { hit, arguments });
+        }
         Action::Push => registers.rdi,
         Action::EnterBoxedFirst => operator_name(registers.rdi),
         Action::EnterBoxedSecond => operator_name(registers.rsi),
@@ -129,8 +138,8 @@ fn operator_name(handle: u64) -> u64 {
 }
 
 #[inline(always)]
-fn emit(hit: Hit) -> Option<()> {
-    let Some(mut slot) = HITS.reserve::<Hit>(0) else {
+fn emit<T: 'static>(hit: T) -> Option<()> {
+    let Some(mut slot) = HITS.reserve::<T>(0) else {
         count(&DROPPED);
         return None;
     };

@@ -27,3 +27,4 @@ pub use session::{Names, Session, split_statements};
 pub use summary::Summary;
 pub use terminal::printable;
 pub use trace::Trace;
+pub use terminal::shell_word;

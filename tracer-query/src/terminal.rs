@@ -27,7 +27,7 @@ pub(crate) fn is_control(c: char) -> bool {
 }
 
 /// `path` as one shell word that no command takes for an option.
-pub(crate) fn shell_word(path: &Path) -> String {
+pub fn shell_word(path: &Path) -> String {
     let bytes = path.as_os_str().as_bytes();
     if bytes.starts_with(b"-") {
         return shell_word(&Path::new(".").join(path));

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashSet;
 
+use crate::collectives::CollectiveRow;
 use crate::event::{CallClass, NameId};
 use crate::rows::{
     CallRow, CopyRow, KernelRow, MemoryRow, OpRow, Origin, Serial, Sink, StepRow, SystemRow,
@@ -266,5 +267,9 @@ impl<S: Sink> Sink for Tap<'_, S> {
 
     fn system(&mut self, row: SystemRow) {
         self.sink.system(row);
+    }
+
+    fn collective(&mut self, row: CollectiveRow) {
+        self.sink.collective(row);
     }
 }

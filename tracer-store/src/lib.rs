@@ -4,6 +4,7 @@
 //! [`writer`] stores. A [`Recorder`] ties the three together for a live capture. An import, whose
 //! events are complete and in order, enters the join through [`join::Replay`].
 
+pub mod collectives;
 pub mod coverage;
 pub mod demangle;
 mod error;
@@ -19,6 +20,7 @@ pub mod manifest;
 pub mod names;
 mod publish;
 mod recorder;
+pub mod roster;
 pub mod rows;
 pub mod schema;
 pub mod system;

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use rustc_hash::FxHashMap;
 
 use crate::Source;
+use crate::collectives::{Backend, CollectiveRow};
 use crate::coverage::Coverage;
 use crate::event::{Device, Execution, NameId, SpanKind, Tid};
 use crate::idle::{self, Cause, Gaps, Host, HostLog, Launch};
@@ -79,6 +80,7 @@ pub(crate) struct Live {
     work: VecDeque<Work>,
     system: VecDeque<SystemEvent>,
     steps: VecDeque<StepRow>,
+    exchanges: VecDeque<Span>,
     device_names: FxHashMap<u32, String>,
     used_devices: Vec<u32>,
     latest_work_ns: i64,
@@ -126,6 +128,7 @@ impl Live {
         let last = self.work.pop_back();
         trim(&mut self.work, &mut from_ns, |it| it.execution.end_ns);
         self.work.extend(last);
+        trim(&mut self.exchanges, &mut from_ns, |it| it.end);
         trim(&mut self.system, &mut from_ns, SystemEvent::end_ns);
         // Work may run long after its call.
         let oldest_call = self.work.iter().filter_map(|it| it.call).min();
@@ -195,6 +198,7 @@ impl Live {
         for (tid, kind, name, times) in &self.spans {
             log.span(tid.0.into(), *kind, self.names.get(*name), times.clone());
         }
+        self.exchanges.iter().for_each(|it| log.exchange(it.clone()));
         let copies = self.work.iter().filter_map(|it| it.call.zip(it.blocks));
         let copies: FxHashMap<_, _> = copies.collect();
         let launches = self.calls.iter().map(|call| {
@@ -322,6 +326,11 @@ impl Sink for Live {
     }
 
     fn memory(&mut self, _: MemoryRow) {}
+
+    fn collective(&mut self, row: CollectiveRow) {
+        let dur_ns = row.dur_ns.filter(|_| row.backend == Backend::Gloo);
+        self.exchanges.extend(dur_ns.map(|ns| row.start_ns..row.start_ns + ns));
+    }
 
     fn system(&mut self, row: SystemRow) {
         self.system.push_back(row.event);

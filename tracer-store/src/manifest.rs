@@ -10,7 +10,7 @@ use crate::Error;
 /// The version of the trace format that this build writes, and the newest that it reads.
 pub const VERSION: u64 = 1;
 
-const FILE: &str = "manifest.json";
+pub const FILE: &str = "manifest.json";
 const FORMAT: &str = "systrace";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,15 +60,21 @@ impl Manifest {
                 version: header.version,
             });
         }
-        serde_json::from_slice(&bytes)
-            .map_err(|cause| not_a_trace(&format!("its manifest.json is damaged ({cause})")))
+        let mut manifest: Self = serde_json::from_slice(&bytes)
+            .map_err(|cause| not_a_trace(&format!("its manifest.json is damaged ({cause})")))?;
+        manifest.complete &= crate::roster::read(trace)?.iter().all(|it| it.complete);
+        Ok(manifest)
     }
 
     /// Writes the manifest into the folder `trace`, replacing the old one atomically.
     pub fn write(&self, trace: &Path) -> Result<(), Error> {
+        crate::publish::publish(&trace.join(FILE), &self.json())
+    }
+
+    pub fn json(&self) -> Vec<u8> {
         let mut json = serde_json::to_vec_pretty(self).expect("a manifest is plain data");
         json.push(b'\n');
-        crate::publish::publish(&trace.join(FILE), &json)
+        json
     }
 }
 

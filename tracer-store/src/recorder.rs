@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use crate::collectives::Call;
 use crate::event::{Allocation, DeviceEvent, HostEvent, Input, SpanToken, Tid};
 use crate::inference::Inference;
 use crate::join::Join;
@@ -10,7 +11,7 @@ use crate::live::{Glance, Live};
 use crate::losses::Loss;
 use crate::names::Names;
 use crate::system::SystemEvent;
-use crate::writer::{ROW_BYTES, Writer};
+use crate::writer::{Attempt, ROW_BYTES, Writer};
 use crate::{Error, InflationRow, Process, Progress, Selection, Source};
 
 /// How often rows become visible to readers, and safe from the tracer's death.
@@ -25,6 +26,7 @@ pub struct Recorder {
     outlet: Outlet,
     /// The watermark at the last roll, or `None` when there is news that should not wait.
     rolled_ns: Option<i64>,
+    is_tentative: bool,
 }
 
 enum Outlet {
@@ -55,6 +57,17 @@ impl Recorder {
         Ok(Self::to(Outlet::Files(Box::new(writer))))
     }
 
+    /// Adds a process to a trace that others write too. Its [`crate::roster`] says when it is complete.
+    pub fn join(dir: &Path, process: Process, attempt: Attempt) -> Result<Recorder, Error> {
+        let writer = Writer::for_attempt(dir, process, attempt)?;
+        Ok(Self::to(Outlet::Files(Box::new(writer))))
+    }
+
+    /// Keeps rows off the disk for as long as the process may turn out to be of no interest.
+    pub fn set_tentative(&mut self, is_tentative: bool) {
+        self.is_tentative = is_tentative;
+    }
+
     /// Writes nothing. Call [`Self::glance`] every second or so, which also forgets old rows.
     pub fn live() -> Recorder {
         Self::to(Outlet::Live(Box::default()))
@@ -66,6 +79,7 @@ impl Recorder {
             inference: None,
             outlet,
             rolled_ns: None,
+            is_tentative: false,
         }
     }
 
@@ -155,6 +169,11 @@ impl Recorder {
         self.join.system(event);
     }
 
+    /// Give one of NCCL's calls before the record of its kernel.
+    pub fn collective(&mut self, call: Call) {
+        self.join.collective(call);
+    }
+
     /// Stores what the capture measured of its own cost.
     pub fn inflation(&mut self, rows: Vec<InflationRow>) {
         if let Outlet::Files(writer) = &mut self.outlet {
@@ -196,7 +215,7 @@ impl Recorder {
         self.pass_on_losses();
         let due = |rolled_ns| host_watermark_ns.abs_diff(rolled_ns) >= ROLL_NS;
         if let Outlet::Files(writer) = &mut self.outlet
-            && (self.rolled_ns.is_none_or(due) || writer.is_full())
+            && (!self.is_tentative && self.rolled_ns.is_none_or(due) || writer.is_full())
         {
             self.rolled_ns = Some(host_watermark_ns);
             writer.roll(&self.join.coverage)?;
@@ -217,10 +236,15 @@ impl Recorder {
     }
 
     /// Writes all that is left and marks the trace complete.
-    pub fn finish(mut self) -> Result<Progress, Error> {
+    pub fn finish(self) -> Result<Progress, Error> {
+        Ok(self.finish_attempt()?.0)
+    }
+
+    /// As [`Self::finish`]. Also gives the attempt of a process that takes this one's place.
+    pub fn finish_attempt(mut self) -> Result<(Progress, Attempt), Error> {
         let mut writer = match self.outlet {
             Outlet::Files(writer) => *writer,
-            Outlet::Live(live) => return Ok(live.progress),
+            Outlet::Live(live) => return Ok((live.progress, Attempt::default())),
         };
         match &mut self.inference {
             None => self.join.finish(&mut writer),
@@ -232,10 +256,15 @@ impl Recorder {
         for (loss, count) in self.join.take_losses().iter() {
             writer.lost(loss, count);
         }
-        writer.finish(&self.join.coverage)
+        let next = writer.next_attempt();
+        let progress = match writer.is_shared() {
+            true => writer.finish_rank(&self.join.coverage),
+            false => writer.finish(&self.join.coverage),
+        };
+        Ok((progress?, next))
     }
 
-    /// Removes the trace, for a capture that never began.
+    /// Removes what it has written, for a capture that never began.
     pub fn discard(self) {
         if let Outlet::Files(writer) = self.outlet {
             writer.discard();

@@ -3,6 +3,7 @@
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
+use crate::collectives::{Backend, CollectiveRow, Operation};
 use crate::event::{Allocation, CallClass, Kernel, NameId, SpanKind, Tid, Transfer, TransferKind};
 pub use crate::inputs::Inputs;
 use crate::system::{StallCause, State, SystemEvent};
@@ -17,6 +18,7 @@ pub trait Sink {
     fn memory(&mut self, row: MemoryRow);
     /// A sink that has no use for these may leave it out.
     fn system(&mut self, _row: SystemRow) {}
+    fn collective(&mut self, _row: CollectiveRow) {}
 }
 
 /// Tells a row from the others of its table and rank. The writer makes a trace-wide id of it.
@@ -238,4 +240,20 @@ labels!(StepSource {
     DataLoader => "dataloader",
     Named => "step_on",
     Profiler => "profiler",
+});
+labels!(Backend { Nccl => "nccl", Hccl => "hccl", Gloo => "gloo", C10d => "c10d" });
+labels!(Operation {
+    AllReduce => "all_reduce",
+    AllGather => "all_gather",
+    ReduceScatter => "reduce_scatter",
+    AllToAll => "all_to_all",
+    Broadcast => "broadcast",
+    Reduce => "reduce",
+    Gather => "gather",
+    Scatter => "scatter",
+    Send => "send",
+    Recv => "recv",
+    SendRecv => "send_recv",
+    Barrier => "barrier",
+    Unknown => "unknown",
 });

@@ -2,7 +2,7 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{diff, export, import, record::Record, report, sql, top};
+use crate::commands::{diff, export, import, record::Record, report, sql, top, upload};
 
 /// Trace a running, unmodified PyTorch job from operator to kernel.
 #[derive(Parser)]
@@ -20,6 +20,7 @@ const EXAMPLES: &str = "\
 Examples:
   sudo systrace --pid 4242 --duration 10s -o trace
   sudo systrace -o trace -- python train.py
+  sudo -E systrace -o s3://bucket/run -- torchrun --nproc-per-node 8 train.py
   sudo systrace top
   systrace report trace --html report.html
   systrace sql trace \"SELECT name, sum(dur_ns) AS ns FROM kernels GROUP BY name ORDER BY ns DESC\"
@@ -50,6 +51,8 @@ pub enum Command {
     Diff(diff::Diff),
     /// Convert a trace for a viewer
     Export(export::Export),
+    /// Resume an upload to an object store that failed
+    Upload(upload::Upload),
 }
 
 #[cfg(test)]

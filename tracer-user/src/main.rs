@@ -27,6 +27,7 @@ fn main() -> ExitCode {
         Command::Report(it) => conclude(commands::report::run(&it)),
         Command::Sql(it) => conclude(commands::sql::run(&it)),
         Command::Diff(it) => commands::diff::run(&it).unwrap_or_else(|error| fail(&error)),
+        Command::Upload(it) => conclude(commands::upload::run(&it)),
         Command::Export(it) => conclude(commands::export::run(&it)),
     }
 }

@@ -3,6 +3,7 @@
 
 use anyhow::Result;
 use serde_json::Value as Json;
+use tracer_store::collectives::{Detail, Operation, element_bytes};
 use tracer_store::event::{Device, SpanKind, TransferKind, UNKNOWN};
 use tracer_store::rows::{Label, Origin};
 
@@ -144,7 +145,9 @@ impl Reader {
         };
         let origin = str::from_utf8(args.origin.bare()).ok();
         let origin = origin.and_then(Origin::from_text).unwrap_or(Origin::None);
-        self.spool.add_work(Work::new(placement, task, origin))
+        let collective = collective(args).map(|it| self.spool.shapes.intern_collective(it));
+        let work = Work::new(placement, task, origin).with_collective(collective);
+        self.spool.add_work(work)
     }
 
     pub(super) fn allocation(&mut self, event: &Event<'_>) -> Result<()> {
@@ -196,6 +199,20 @@ impl Reader {
 fn external_id(args: &Args<'_>) -> i64 {
     let id = args.external_id.integer().filter(|&id| id > 0);
     id.unwrap_or(NO_ID)
+}
+
+/// From PyTorch 2.2, a kernel of NCCL's repeats the arguments of its collective.
+#[inline]
+fn collective(args: &Args<'_>) -> Option<Detail> {
+    let name = Some(args.collective).filter(|it| it.is_present())?;
+    let elements = (args.elements_in.unsigned::<u64>()).max(args.elements_out.unsigned());
+    let bytes = elements.zip(element_bytes(&args.dtype.text().0));
+    Some(Detail {
+        bytes: bytes.and_then(|(elements, each)| elements.checked_mul(each)),
+        communicator: args.group_name.unsigned(),
+        group_size: args.group_size.unsigned(),
+        ..Operation::of(&name.text().0).into()
+    })
 }
 
 fn geometry(args: &Args<'_>) -> Geometry {

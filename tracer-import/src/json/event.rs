@@ -55,6 +55,12 @@ args! {
     device_id: b"Device Id",
     allocated: b"Total Allocated",
     reserved: b"Total Reserved",
+    collective: b"Collective name",
+    elements_in: b"In msg nelems",
+    elements_out: b"Out msg nelems",
+    dtype: b"dtype",
+    group_size: b"Group size",
+    group_name: b"Process Group Name",
     // Ascend
     connection_id: b"connection_id",
     task_type: b"Task Type",

@@ -207,6 +207,18 @@ impl Work {
         work
     }
 
+    /// A kernel has no bytes, so they hold the number of its collective in the spool.
+    pub fn with_collective(mut self, number: Option<usize>) -> Self {
+        if self.is_copy == 0 {
+            self.bytes = number.map_or(0, |it| it as u64 + 1);
+        }
+        self
+    }
+
+    pub fn collective(&self) -> Option<usize> {
+        (self.bytes as usize).checked_sub(1).filter(|_| self.is_copy == 0)
+    }
+
     pub fn task(&self) -> Task {
         if self.is_copy == 0 {
             return Task::Kernel(NameId(self.name), self.geometry);

@@ -1,9 +1,10 @@
-//! The distinct inputs of a file's ops.
+//! The distinct inputs of a file's ops and collectives.
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use serde_json::Value;
+use tracer_store::collectives::Detail;
 use tracer_store::join::Described;
 use tracer_store::rows::Inputs;
 use tracer_store::{Input, count_flops};
@@ -35,9 +36,23 @@ pub struct Shapes {
     described: Vec<Described>,
     bytes: usize,
     key: Vec<u8>,
+    collective_numbers: FxHashMap<Detail, usize>,
+    collectives: Vec<Detail>,
 }
 
 impl Shapes {
+    /// Numbers what a kernel's arguments say of its collective.
+    pub fn intern_collective(&mut self, detail: Detail) -> usize {
+        *self.collective_numbers.entry(detail).or_insert_with(|| {
+            self.collectives.push(detail);
+            self.collectives.len() - 1
+        })
+    }
+
+    pub fn collective(&self, number: usize) -> Option<Detail> {
+        self.collectives.get(number).copied()
+    }
+
     /// Numbers the inputs that the file spells as `spelling`, and calls `parse` if they are new.
     pub fn intern(
         &mut self,

@@ -67,7 +67,8 @@ impl<'a> Rank<'a> {
             Some(timetable) => timetable,
             None => self.find_steps(records.hosts.clone())?,
         };
-        let replay = &mut Replay::new(timetable, self.writer);
+        let mut whole = Replay::new(timetable, self.writer);
+        let replay = &mut whole;
         let (slot, mut links, mut calls_with_zero) = (self.slot, Sorter::new(folder), 0);
         loop {
             let host = records.hosts.next_if(|it| it.thread.slot == slot)?;
@@ -92,9 +93,10 @@ impl<'a> Rank<'a> {
         while let Some(work) = records.work.next_if(|it| it.placement.slot == slot)? {
             let placement = work.placement;
             let launch = links.launch(placement.correlation_id, placement.start_ns)?;
-            self.work(&work, launch, replay);
+            self.work(&work, launch, shapes, replay);
             self.count(records)?;
         }
+        whole.finish(self.writer);
         Ok(())
     }
 
@@ -195,7 +197,7 @@ impl<'a> Rank<'a> {
         replay.allocation(allocation, self.writer);
     }
 
-    fn work(&mut self, work: &Work, launch: Option<Launch>, replay: &mut Replay) {
+    fn work(&mut self, work: &Work, launch: Option<Launch>, shapes: &Shapes, replay: &mut Replay) {
         let placement = work.placement;
         let Some((start_ns, end_ns)) = self.times(placement.start_ns, placement.end_ns) else {
             return;
@@ -223,7 +225,8 @@ impl<'a> Rank<'a> {
                     registers: geometry.registers,
                     shared_memory: geometry.shared_memory,
                 };
-                replay.kernel(kernel, launch, self.writer);
+                let given = work.collective().and_then(|it| shapes.collective(it));
+                replay.kernel(kernel, launch, given, self.writer);
             }
             Task::Copy {
                 kind,

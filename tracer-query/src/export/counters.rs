@@ -8,7 +8,6 @@ use super::Timeline;
 use super::plan::RankPlan;
 use super::slices::optional;
 use super::window::Row;
-use crate::parts;
 
 pub(crate) struct Reading<'a> {
     pub(crate) name: &'a str,
@@ -26,7 +25,7 @@ pub(super) fn read(
     mut take: impl FnMut(&Reading<'_>) -> Result<()>,
 ) -> Result<()> {
     let is_rank = |rank| rank == plan.rank;
-    for group in parts::row_groups_of(&timeline.path, &[Table::Counters], "time_ns", is_rank)? {
+    for group in timeline.clocks.row_groups(&timeline.path, &[Table::Counters], "time_ns", is_rank)? {
         let columns = group.read(&["name", "device", "time_ns", "value"])?;
         let (names, values) = (columns.text("name"), columns.floats("value"));
         let (devices, times) = (columns.integers("device"), columns.integers("time_ns"));

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use tracer_store::Table;
 
 use super::plan::Plan;
-use super::{ExportStats, Timeline, Weight};
+use super::{ExportStats, Row, Timeline, Weight};
 use crate::primitives::flames::{self, Flames};
 use crate::{parts, printable};
 
@@ -33,7 +33,12 @@ pub(super) fn write(
     };
     let mut all = Flames::new();
     for rank in &plan.ranks {
-        for (stack, ns) in fold(&timeline.path, rank.rank, &|row| rank.sieve.keeps(row))? {
+        let offset_ns = timeline.clocks.offset_ns(rank.rank);
+        let keeps = |row: &Row| {
+            let [start_ns, end_ns] = [row.start_ns, row.end_ns].map(|it| it.saturating_sub(offset_ns));
+            rank.sieve.keeps(&Row { start_ns, end_ns, ..*row })
+        };
+        for (stack, ns) in fold(&timeline.path, rank.rank, &keeps)? {
             *all.entry(stack).or_default() += ns;
         }
     }

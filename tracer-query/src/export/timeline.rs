@@ -13,6 +13,7 @@ use super::Selection;
 use super::ranges::{self, Ranges};
 use crate::engine::{Budget, Engine};
 use crate::parts::{self, RowGroup};
+use crate::primitives::clock_offsets;
 
 /// Where times are equal, a row of an earlier table encloses one of a later.
 const TABLES: [Table; 6] = [
@@ -54,8 +55,34 @@ pub(super) struct Timeline {
     pub(super) processes: Vec<Named>,
     pub(super) devices: Vec<Named>,
     pub(super) header: Header,
+    pub(super) clocks: Clocks,
     /// Every rank that has a part.
     ranks: Ranges,
+}
+
+/// By rank, how far its clock is ahead of the one that an export is on, unless that is 0.
+pub(super) struct Clocks(BTreeMap<i32, i64>);
+
+impl Clocks {
+    pub(super) fn offset_ns(&self, rank: i32) -> i64 {
+        self.0.get(&rank).copied().unwrap_or(0)
+    }
+
+    /// The row groups of the `wanted` ranks, listed by the time `key`, on the export's clock.
+    pub(super) fn row_groups(&self, path: &Path, tables: &[Table], key: &str, wanted: impl Fn(i32) -> bool) -> Result<Vec<RowGroup>> {
+        let mut groups = parts::row_groups_of(path, tables, key, wanted)?;
+        groups.iter_mut().for_each(|it| it.shift(-self.offset_ns(it.rank())));
+        Ok(groups)
+    }
+
+    fn correct(&self, row: &mut Value) {
+        let offset_ns = self.offset_ns(row["rank"].as_i64().unwrap_or(0) as i32);
+        for column in ["start_ns", "end_ns"] {
+            if let Some(ns) = row[column].as_i64() {
+                row[column] = ns.saturating_sub(offset_ns).into();
+            }
+        }
+    }
 }
 
 impl Timeline {
@@ -70,18 +97,20 @@ impl Timeline {
         }
         let wanted = selection.ranks.as_deref().map(Ranges::of_numbers);
         let is_wanted = |rank: i32| wanted.as_ref().is_none_or(|it| it.contains(rank.into()));
-        let groups = parts::by_rank(parts::row_groups_of(path, &TABLES, "start_ns", is_wanted)?);
+        let clocks = Clocks(clock_offsets(path)?);
+        let groups = parts::by_rank(clocks.row_groups(path, &TABLES, "start_ns", is_wanted)?);
 
         let engine = Engine::new(path, Budget::FRUGAL)?;
         let only_rank = groups.keys().next().filter(|_| groups.len() == 1);
         Ok(Self {
             path: path.to_owned(),
-            steps: steps(path)?,
+            steps: steps(path, &clocks)?,
             processes: engine.fetch(
                 "SELECT rank, pid AS id, command AS name FROM processes ORDER BY start_ns",
             )?,
             devices: engine.fetch("SELECT rank, device AS id, name FROM devices")?,
-            header: header(&engine, complete, only_rank.copied(), &is_wanted)?,
+            header: header(&engine, complete, only_rank.copied(), &is_wanted, &clocks)?,
+            clocks,
             ranks: ranks.into_iter().collect(),
             groups,
         })
@@ -154,7 +183,7 @@ impl Timeline {
     }
 
     fn all_groups(&self) -> Result<Vec<RowGroup>> {
-        parts::row_groups(&self.path, &TABLES, "start_ns")
+        self.clocks.row_groups(&self.path, &TABLES, "start_ns", |_| true)
     }
 }
 
@@ -178,9 +207,9 @@ fn extent<'a>(groups: impl IntoIterator<Item = &'a RowGroup>) -> Result<Option<R
     Ok((first <= last).then(|| first..last.saturating_add(1)))
 }
 
-fn steps(path: &Path) -> Result<BTreeMap<i32, Vec<Step>>> {
+fn steps(path: &Path, clocks: &Clocks) -> Result<BTreeMap<i32, Vec<Step>>> {
     let mut ranks = BTreeMap::<_, Vec<_>>::new();
-    for (rank, groups) in parts::by_rank(parts::row_groups(path, &[Table::Steps], "step")?) {
+    for (rank, groups) in parts::by_rank(clocks.row_groups(path, &[Table::Steps], "start_ns", |_| true)?) {
         for group in groups {
             const COLUMNS: [&str; 3] = ["step", "start_ns", "dur_ns"];
             let columns = group.read(&COLUMNS)?;
@@ -201,10 +230,12 @@ fn header(
     complete: bool,
     rank: Option<i32>,
     is_wanted: &dyn Fn(i32) -> bool,
+    clocks: &Clocks,
 ) -> Result<Header> {
     let rows = |sql: &str| -> Result<Value> {
         let mut rows = engine.fetch::<Value>(sql)?;
         rows.retain(|row| row["rank"].as_i64().is_some_and(|it| is_wanted(it as i32)));
+        rows.iter_mut().for_each(|row| clocks.correct(row));
         Ok(rows.into())
     };
     let devices = rows(
@@ -214,7 +245,7 @@ fn header(
                   multiprocessors AS "numSms"
            FROM devices ORDER BY rank, device"#,
     )?;
-    let metadata = json!({
+    let mut metadata = json!({
         "exporter": concat!("systrace ", env!("CARGO_PKG_VERSION")),
         "complete": complete,
         "processes": rows("SELECT * FROM processes ORDER BY rank, pid")?,
@@ -224,6 +255,9 @@ fn header(
              GROUP BY rank, source, reason ORDER BY rank, source, reason"
         )?,
     });
+    if !clocks.0.is_empty() {
+        metadata["clock_offsets"] = json!(clocks.0);
+    }
     Ok(Header {
         rank,
         devices,

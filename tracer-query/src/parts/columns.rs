@@ -1,12 +1,14 @@
 //! Typed access to the columns of one row group.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 use datafusion::arrow::array::{
     Array, ArrayRef, AsArray, Float64Array, Int32Array, Int64Array, RecordBatch, StringArray,
     UInt32Array,
 };
 use datafusion::arrow::compute::{cast, take};
-use datafusion::arrow::datatypes::{DataType, Int32Type};
+use datafusion::arrow::datatypes::{DataType, Int32Type, Int64Type};
 use tracer_store::Table;
 
 /// Some columns of some rows of one table. A column that the table lacks reads as all NULL, so
@@ -48,6 +50,17 @@ impl Columns {
             rows: batch.num_rows(),
             arrays,
         })
+    }
+
+    /// An impossible time stays so.
+    pub(super) fn shifted(mut self, by_ns: i64) -> Self {
+        for (name, array) in self.arrays.iter_mut().filter(|_| by_ns != 0) {
+            if ["start_ns", "time_ns"].contains(&name.as_str()) {
+                let moved = |ns: i64| if ns > 0 { ns.saturating_add(by_ns) } else { ns };
+                *array = Arc::new(array.as_primitive::<Int64Type>().unary::<_, Int64Type>(moved));
+            }
+        }
+        self
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -49,6 +49,8 @@ pub(crate) struct RowGroup {
     pub(crate) lacks_steps: bool,
     part: Part,
     index: usize,
+    /// What is added to its times as they are read.
+    shift_ns: i64,
 }
 
 pub(crate) fn list(trace: &Path, table: Table) -> Result<Vec<Part>> {
@@ -94,6 +96,7 @@ pub(crate) fn row_groups_of(
                     != Some(0),
                 part: part.clone(),
                 index,
+                shift_ns: 0,
             }));
         }
     }
@@ -135,10 +138,22 @@ impl Part {
 }
 
 impl RowGroup {
+    pub(crate) fn rank(&self) -> i32 {
+        self.part.rank
+    }
+
+    /// Moves a group that is listed by a time to another clock.
+    pub(crate) fn shift(&mut self, by_ns: i64) {
+        let moved = |ns: i64| if ns > 0 { ns.saturating_add(by_ns) } else { ns };
+        self.keys = moved(*self.keys.start())..=moved(*self.keys.end());
+        self.shift_ns += by_ns;
+    }
+
     /// Reads those of the columns `names` that the table has.
     pub(crate) fn read(&self, names: &[&str]) -> Result<Columns> {
         self.read_batch(names)
             .and_then(|batch| Columns::checked(self.table, &batch, names))
+            .map(|columns| columns.shifted(self.shift_ns))
             .map_err(|cause| self.part.unreadable(cause))
     }
 

@@ -7,6 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::physical_plan::ExecutionPlan;
 use datafusion::arrow::array::{Int32Array, Int64Array, RecordBatch};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::catalog::streaming::StreamingTable;
@@ -17,28 +21,58 @@ use futures::stream::{self, TryStreamExt};
 use tracer_store::Table;
 
 use super::external;
+use super::only_ranks::{self, OnlyRanks};
 use crate::parts::{self, Columns, Decode, InStartOrder};
 
 const BATCH_ROWS: usize = 8192;
 
-pub(super) fn table(trace: &Path) -> datafusion::error::Result<StreamingTable> {
+pub(super) fn table(trace: &Path) -> impl TableProvider + use<> {
     let schema = Arc::new(Schema::new(vec![
         Field::new("rank", DataType::Int32, false),
         Field::new("device", DataType::Int32, false),
         Field::new("start_ns", DataType::Int64, false),
         Field::new("dur_ns", DataType::Int64, false),
     ]));
-    let source = BusyIntervals {
+    BusyIntervals {
         trace: trace.to_owned(),
-        schema: Arc::clone(&schema),
-    };
-    StreamingTable::try_new(schema, vec![Arc::new(source)])
+        schema,
+        ranks: OnlyRanks::ALL,
+    }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct BusyIntervals {
     trace: PathBuf,
     schema: SchemaRef,
+    ranks: OnlyRanks,
+}
+
+#[async_trait]
+impl TableProvider for BusyIntervals {
+    fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> datafusion::error::Result<Vec<TableProviderFilterPushDown>> {
+        Ok(only_ranks::support(filters))
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
+        let ranks = OnlyRanks::of(filters);
+        let source = Arc::new(Self { ranks, ..self.clone() });
+        let table = StreamingTable::try_new(Arc::clone(&self.schema), vec![source])?;
+        table.scan(session, projection, &[], limit).await
+    }
 }
 
 impl PartitionStream for BusyIntervals {
@@ -48,7 +82,8 @@ impl PartitionStream for BusyIntervals {
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
         let schema = Arc::clone(&self.schema);
-        let groups = parts::row_groups(&self.trace, &[Table::Kernels, Table::Copies], "start_ns");
+        let (work, wanted) = ([Table::Kernels, Table::Copies], |it| self.ranks.has(it));
+        let groups = parts::row_groups_of(&self.trace, &work, "start_ns", wanted);
         let batches = groups.map(|groups| {
             let sweeps = parts::by_rank(groups)
                 .into_iter()

@@ -3,6 +3,7 @@
 mod busy_intervals;
 mod kernel_kinds;
 mod occupancy;
+mod only_ranks;
 mod op_lookup;
 mod overlap;
 mod passes;
@@ -13,7 +14,7 @@ use std::sync::Arc;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::context::SessionContext;
 
-pub(crate) use self::passes::flames;
+pub(crate) use self::passes::{clock_offsets, flames};
 
 /// `memory` bounds what the op lookups keep between calls, and how many ranks a pass works on at once.
 pub(crate) fn register(
@@ -27,7 +28,7 @@ pub(crate) fn register(
     for function in functions.chain(occupancy::functions()) {
         context.register_udf(function);
     }
-    context.register_table("busy_intervals", Arc::new(busy_intervals::table(trace)?))?;
+    context.register_table("busy_intervals", Arc::new(busy_intervals::table(trace)))?;
     for (name, table) in passes::tables(trace, threads, memory) {
         context.register_table(name, table)?;
     }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::model::{Listed, Report};
-use super::{gather_system, gather_tables, gather_times};
+use super::{gather_system, gather_tables, gather_times, ranks};
 use crate::engine::Engine;
 
 /// How many rows a list of ranks or devices has at most.
@@ -23,6 +23,7 @@ pub(crate) fn gather(engine: &Engine, complete: bool) -> Result<Report> {
         gather_tables::add_memory(engine, &mut report)?;
         gather_system::add_sampled(engine, &mut report)?;
         let causes = gather_system::cause_totals(engine)?;
+        let peers = ranks::gather(engine)?;
         let tables = tables.join().unwrap_or_else(|it| panic::resume_unwind(it));
         let times = times.join().unwrap_or_else(|it| panic::resume_unwind(it));
         let (tables, times) = (tables?, times?);
@@ -40,6 +41,10 @@ pub(crate) fn gather(engine: &Engine, complete: bool) -> Result<Report> {
             kernels: tables.kernels,
             categories: tables.categories,
             syncs: tables.syncs,
+            collectives: peers.collectives,
+            stragglers: peers.stragglers,
+            hangs: peers.hangs,
+            clock_offsets: peers.clock_offsets,
             ..report
         };
         report.idle_causes = gather_system::ranked(causes, &report);

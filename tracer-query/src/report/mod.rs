@@ -10,6 +10,7 @@ mod html;
 pub mod model;
 mod overview;
 mod present;
+mod ranks;
 mod system_tables;
 pub(crate) mod table;
 mod tables;

@@ -46,6 +46,18 @@ plain_data! {
         pub source_lines: Listed<SourceLine>,
         /// In order of rank.
         pub ranks: Listed<Rank>,
+        /// By operation and back end, the most time first.
+        #[serde(default)]
+        pub collectives: Vec<Collectives>,
+        /// The ranks that met others in collectives, the longest delay first.
+        #[serde(default)]
+        pub stragglers: Listed<Straggler>,
+        /// Empty unless a collective hangs. The ranks that have not entered it come first.
+        #[serde(default)]
+        pub hangs: Listed<Hang>,
+        /// In order of rank. Empty without collectives.
+        #[serde(default)]
+        pub clock_offsets: Listed<ClockOffset>,
         /// Those that ran anything, in order of rank and device.
         pub devices: Listed<Device>,
         /// Ops, autograd nodes and annotations, by self time on host plus device, the most first.
@@ -94,6 +106,52 @@ plain_data! {
         pub missing: bool,
         pub note: Option<String>,
         pub ranks: i64,
+    }
+
+    pub struct Collectives {
+        pub name: String,
+        pub backend: String,
+        pub calls: i64,
+        pub total_ns: i64,
+        /// The part of that before the last rank came.
+        pub wait_ns: Option<i64>,
+        pub bytes: Option<i64>,
+        pub bus_bytes_per_s: Option<f64>,
+    }
+
+    /// A row of the view `stragglers`.
+    pub struct Straggler {
+        pub rank: i32,
+        pub delay_ns: i64,
+        pub step_delay_ns: Option<i64>,
+        pub delay_share: Option<f64>,
+        pub wait_ns: i64,
+        pub wait_share: Option<f64>,
+        pub collectives: i64,
+        pub last_share: f64,
+        pub doing: Option<String>,
+    }
+
+    /// A row of the view `hangs`.
+    pub struct Hang {
+        pub rank: i32,
+        pub entered: bool,
+        pub name: String,
+        pub sequence: Option<i64>,
+        pub group_size: Option<i64>,
+        pub since_ns: Option<i64>,
+        pub waited_ns: Option<i64>,
+        pub state: Option<String>,
+        pub op: Option<String>,
+        pub source_line: Option<String>,
+    }
+
+    /// A row of the view `clock_offsets`.
+    pub struct ClockOffset {
+        pub rank: i32,
+        pub offset_ns: Option<i64>,
+        pub error_ns: Option<i64>,
+        pub matches: i64,
     }
 
     pub struct Loss {

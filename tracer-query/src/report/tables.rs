@@ -151,8 +151,7 @@ impl Report {
             Some(host) => Cell::share(host.dataloader_ns, host.covered_ns),
             None => Cell::Unknown,
         };
-        let about = "Shares of the time from a rank's first device work to its last. The rank that \
-            communicates least is often the one that the others wait for.";
+        let about = "Shares of the time from a rank's first device work to its last.";
         let table = Table::new("Ranks", about)
             .column("Rank", rows, |rank| Cell::number(rank.rank))
             .column("Steps", rows, |rank| {

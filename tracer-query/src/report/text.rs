@@ -55,6 +55,10 @@ impl Display for Text<'_> {
                 MOST_ROWS,
             )?;
         }
+        let delays = ["Delay", "A step", "Came last", "Wait", "More time in"];
+        page.table(&report.straggler_table(), &delays, MOST_ROWS)?;
+        let totals = ["Calls", "Total", "Waiting", "Bytes", "Bus bandwidth"];
+        page.table(&report.collective_table(), &totals, MOST_ROWS)?;
         if report.devices.rows.len() > report.ranks.rows.len() {
             page.table(&report.device_table(), &shares, MOST_ROWS)?;
         }

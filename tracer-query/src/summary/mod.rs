@@ -140,6 +140,11 @@ pub(crate) fn may_hide_work(source: &str, reason: &str) -> bool {
 }
 
 impl Summary {
+    /// Has the commands that it suggests name the trace thus.
+    pub fn known_as(self, path: PathBuf) -> Self {
+        Self { path, ..self }
+    }
+
     pub(crate) fn of(path: &Path, complete: bool) -> Result<Self> {
         let engine = Engine::new(path, Budget::FRUGAL)?;
         let steps = engine.fetch("SELECT * FROM step_times ORDER BY rank")?;

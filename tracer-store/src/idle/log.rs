@@ -63,6 +63,11 @@ impl HostLog {
         }
     }
 
+    /// A collective that ran on the host, from the table of those.
+    pub fn exchange(&mut self, times: Span) {
+        self.exchanges.add(times);
+    }
+
     /// A call whose end is unknown has empty `times`.
     pub fn call(&mut self, tid: i64, class: CallClass, blocks: bool, times: Span) -> ThreadId {
         let id = self.thread(tid);
@@ -109,6 +114,8 @@ impl HostLog {
         let has_ops = self.threads.iter().any(|it| it.runs_ops);
         let ops_recorded = ops_recorded.into_iter().filter(|_| has_ops);
         ops_recorded.for_each(|span| recorded.add(span));
+        let exchanges = Layer::from(self.exchanges);
+        (exchanges.spans().iter()).for_each(|span| collectives.add(span.clone()));
         let threads = self.threads.into_iter().map(|log| {
             let thread = Thread {
                 launches_kernels: log.launches_kernels,
@@ -131,7 +138,7 @@ impl HostLog {
                 (thread.syncs.spans().iter()).for_each(|span| syncs.add(span.clone()));
             }
             // A c10d op only starts its work. Whoever needs the result waits after it, in no op.
-            for span in thread.collectives.spans() {
+            for span in (thread.collectives.spans().iter()).filter(|_| exchanges.spans().is_empty()) {
                 let next = thread.ops.spans().get(thread.ops.index(span.end));
                 collectives.add(span.start..next.map_or(0, |it| it.start).max(span.end));
             }
@@ -142,7 +149,7 @@ impl HostLog {
         Host {
             launchers: launchers.collect(),
             main: main_thread(&threads),
-            exchanges: self.exchanges.into(),
+            exchanges,
             threads,
             ops_recorded: recorded.into(),
             backward: self.backward.into(),

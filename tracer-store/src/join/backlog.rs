@@ -1,6 +1,7 @@
 //! Everything that waits in the join, and the limits that keep it small.
 
 use super::calls::Deadlines;
+use super::collectives::Collectives;
 use super::device::DeviceWork;
 use super::host::{Host, Thread, Threads};
 use super::memory::Allocations;
@@ -90,6 +91,7 @@ impl Backlog {
         ops.release(now_ns, steps, out);
         self.allocations.release(ops, steps, out);
         self.system.release(steps, out);
+        Collectives::release(now_ns, steps, out);
         self.release_steps(out);
     }
 
@@ -109,6 +111,7 @@ impl Backlog {
         self.system.release(steps, out);
         self.release_calls(deadlines, out);
         self.device.release(NEVER, out);
+        Collectives::release(NEVER, &self.host.steps, out);
         self.release_steps(out);
     }
 

@@ -261,6 +261,9 @@ fn write(task: &Task, link: Option<&Link>, out: &mut Output<impl Sink>) {
             out.selector.note_work(link.launched_ns, execution.end_ns);
         }
         if link.call.is_none() {
+            if matches!(task, Task::Kernel(_, Origin::Collective)) {
+                out.collectives.claim(link.launched_ns);
+            }
             return;
         }
     }
@@ -283,6 +286,11 @@ fn write(task: &Task, link: Option<&Link>, out: &mut Output<impl Sink>) {
     let orphan = match *task {
         Task::Kernel(kernel, by_name) => {
             let attribution = attribution(by_name);
+            if by_name == Origin::Collective {
+                let launched_ns = link.map(|it| it.launched_ns);
+                let rows = out.collectives.kernel(&kernel, launched_ns, attribution);
+                rows.into_iter().for_each(|row| out.sink.collective(row));
+            }
             out.sink.kernel(KernelRow {
                 attribution,
                 kernel,

@@ -1,5 +1,6 @@
 //! What the names of spans and kernels tell.
 
+use crate::collectives::{Backend, Operation};
 use crate::demangle::demangle;
 use crate::event::{BACKWARD, CallClass, Execution, NameId, SpanKind};
 use crate::names::Names;
@@ -30,6 +31,8 @@ pub struct Meanings {
     /// A role, and the kind of span that has it.
     spans: Vec<Option<(SpanKind, Role)>>,
     kernels: Vec<Option<(NameId, Origin)>>,
+    collectives: Vec<Option<Option<(Backend, Operation)>>>,
+    collective_kernels: Vec<Option<Option<(Backend, Operation)>>>,
     step_on: Option<String>,
 }
 
@@ -49,6 +52,20 @@ impl Meanings {
         } else {
             Role::Plain
         }
+    }
+
+    /// The collective that a span with this name is.
+    #[inline]
+    pub fn collective(&mut self, name: NameId, names: &Names) -> Option<(Backend, Operation)> {
+        cached(&mut self.collectives, name, || Backend::of_span(names.get(name)))
+    }
+
+    /// The same for a kernel.
+    pub fn collective_kernel(&mut self, name: NameId, names: &Names) -> Option<(Backend, Operation)> {
+        cached(&mut self.collective_kernels, name, || {
+            let name = names.get(name);
+            Some((Backend::of_kernel(name)?, Operation::of(name)))
+        })
     }
 
     /// A kernel's demangled name, and its origin as far as the name gives it away.

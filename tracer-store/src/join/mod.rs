@@ -7,6 +7,7 @@
 mod backlog;
 mod calls;
 mod clues;
+mod collectives;
 mod device;
 mod host;
 mod lead;
@@ -26,6 +27,7 @@ mod watch;
 
 use self::backlog::{Backlog, MAX_RECORDS};
 use self::calls::Deadlines;
+use self::collectives::Collectives;
 use self::device::Task;
 use self::host::Opening;
 use self::meaning::{Meanings, Role};
@@ -38,6 +40,7 @@ use self::steps::Steps;
 pub use self::timetable::{StepFinder, Timetable};
 use self::watch::StepSpans;
 pub use self::watch::StepWatch;
+use crate::collectives::{Call, CollectiveRow};
 use crate::coverage::Coverage;
 use crate::event::{
     Allocation, ApiCall, Ending, HostEvent, Input, Kernel, SpanToken, Tid, Transfer,
@@ -45,7 +48,7 @@ use crate::event::{
 use crate::inputs::Describer;
 use crate::losses::{self, Losses};
 use crate::names::Names;
-use crate::rows::Sink;
+use crate::rows::{Origin, Sink};
 use crate::system::SystemEvent;
 
 const SECOND: i64 = 1_000_000_000;
@@ -66,6 +69,7 @@ struct Output<'a, S> {
     losses: &'a mut Losses,
     coverage: &'a Coverage,
     selector: &'a mut Selector,
+    collectives: &'a mut Collectives,
 }
 
 impl<S> Output<'_, S> {
@@ -82,6 +86,7 @@ pub struct Join {
     meanings: Meanings,
     backlog: Backlog,
     selector: Selector,
+    collectives: Collectives,
     step_spans: StepSpans,
     spans_tell_no_steps: bool,
     describer: Describer,
@@ -158,6 +163,11 @@ impl Join {
         self.backlog.system.add(event);
     }
 
+    pub fn collective(&mut self, call: Call) {
+        self.round_events += 1;
+        self.collectives.call(call);
+    }
+
     /// The time, and the time before which no row waits for its step and no call for its record.
     pub(crate) fn settled(&self) -> (i64, i64) {
         let threads = self.backlog.threads.by_tid.values();
@@ -198,6 +208,10 @@ impl Join {
                         Role::Phase(_) if self.spans_tell_no_steps => Role::Plain,
                         role => role,
                     };
+                    if let Some((backend, operation)) = self.meanings.collective(name, names) {
+                        let row = CollectiveRow::on_host(backend, operation.into(), tid, time_ns);
+                        self.collectives.open_span(token, tid, row);
+                    }
                     host.open(
                         thread,
                         time_ns,
@@ -212,6 +226,7 @@ impl Join {
                 }
             }
             HostEvent::Close { token, ending, .. } => {
+                self.collectives.close_span(token, tid, time_ns, ending);
                 let fate = match ending {
                     Ending::Returned => Fate::Returned,
                     Ending::Unwound => Fate::Unwound,
@@ -254,6 +269,9 @@ impl Join {
 
     pub fn kernel(&mut self, kernel: Kernel, names: &mut Names) {
         let (name, origin) = self.meanings.kernel(kernel.name, names);
+        if origin == Origin::Collective {
+            self.collectives.name_kernel(name, names.get(name));
+        }
         self.task(Task::Kernel(Kernel { name, ..kernel }, origin));
     }
 
@@ -280,6 +298,7 @@ impl Join {
             losses: &mut self.losses,
             coverage: &self.coverage,
             selector: &mut self.selector,
+            collectives: &mut self.collectives,
         };
         self.backlog
             .round(now_ns, self.latest_host_ns, deadlines, out);
@@ -298,6 +317,7 @@ impl Join {
             losses: &mut self.losses,
             coverage: &self.coverage,
             selector: &mut self.selector,
+            collectives: &mut self.collectives,
         };
         self.backlog.finish(out);
         self.selector.clip(&mut self.coverage);

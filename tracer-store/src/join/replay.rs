@@ -5,8 +5,10 @@
 
 use std::sync::Arc;
 
+use super::collectives::Replayed;
 use super::meaning::{Meanings, Role, call_origin, graph_origin};
 use super::timetable::Timetable;
+use crate::collectives::Detail;
 use crate::coverage::NEVER;
 use crate::event::{Allocation, CallClass, Kernel, NameId, SpanKind, Tid, Transfer};
 use crate::rows::{
@@ -99,6 +101,7 @@ struct Thread {
 pub struct Replay {
     meanings: Meanings,
     timetable: Timetable,
+    collectives: Replayed,
     threads: Vec<Thread>,
     /// By the key's low bits.
     keyed: Vec<Option<(i64, Open)>>,
@@ -112,6 +115,7 @@ impl Replay {
         Self {
             meanings: Meanings::default(),
             timetable,
+            collectives: Replayed::default(),
             threads: Vec::new(),
             keyed: vec![None; KEYS],
             next_op: Serial::MIN,
@@ -154,7 +158,7 @@ impl Replay {
             self.remember(key, open);
         }
         let has_ended = matches!(span.status, Status::Ok | Status::Unwound);
-        out.op(OpRow {
+        let row = OpRow {
             serial,
             parent: outer.innermost,
             kind,
@@ -165,7 +169,10 @@ impl Replay {
             dur_ns: has_ended.then(|| span.end_ns - span.start_ns),
             status: span.status,
             inputs,
-        });
+        };
+        let named = self.meanings.collective(name, out.names());
+        self.collectives.span(&row, named, outer.in_collective);
+        out.op(row);
     }
 
     /// An op leaves a task for another thread to launch. The task belongs to PyTorch's operator,
@@ -239,10 +246,14 @@ impl Replay {
         });
     }
 
-    pub fn kernel(&mut self, kernel: Kernel, mut launch: Launch, out: &mut Writer) {
+    /// `given` is what the file says of the collective that it runs.
+    pub fn kernel(&mut self, kernel: Kernel, mut launch: Launch, given: Option<Detail>, out: &mut Writer) {
         let (name, by_name) = self.meanings.kernel(kernel.name, out.names());
         launch.origin = launch.origin.min(graph_origin(&kernel.execution));
         launch.origin = launch.origin.min(by_name);
+        if let Some(named) = self.meanings.collective_kernel(name, out.names()) {
+            out.collective(self.collectives.kernel(&kernel, named, given, launch));
+        }
         out.kernel(KernelRow {
             attribution: launch,
             kernel: Kernel { name, ..kernel },
@@ -257,6 +268,10 @@ impl Replay {
             attribution: launch,
             transfer,
         });
+    }
+
+    pub fn finish(self, out: &mut Writer) {
+        self.collectives.finish(out);
     }
 
     fn thread(&mut self, Tid(index): Tid) -> &mut Thread {

@@ -7,6 +7,7 @@ use arrow::array::{ArrayRef, Int32Array, Int64Array};
 use super::arrays::{
     devices, flags, floats, ints, known, labels, names, optional_ints, shared_texts, signed, texts,
 };
+use super::attempt::Attempt;
 use super::ids::IdSpace;
 use crate::Table;
 use crate::event::{Device, Execution, Tid};
@@ -20,12 +21,22 @@ use crate::rows::{
 /// What all the rows of a writer have in common.
 pub struct Shared {
     pub process: Process,
+    pub attempt: Attempt,
     pub names: Names,
     /// The id to store for each `Tid`. Empty if they are stored as they are.
     pub thread_ids: Vec<i64>,
 }
 
 impl Shared {
+    /// What tells its ids from those of every other writer.
+    pub fn owner(&self) -> (i32, u32) {
+        (self.process.rank, self.attempt.number)
+    }
+
+    pub fn step(&self, step: Option<u32>) -> Option<i64> {
+        Some(self.attempt.first_step + i64::from(step?))
+    }
+
     pub fn thread_id(&self, Tid(tid): Tid) -> i64 {
         let given = self.thread_ids.get(tid as usize);
         given.copied().unwrap_or(tid.into())
@@ -52,7 +63,7 @@ impl Row for OpRow {
     }
 
     fn columns(rows: &[Self], _: u64, shared: &Shared) -> Vec<ArrayRef> {
-        let id = |serial| IdSpace::Ops.id(shared.process.rank, serial);
+        let id = |serial| IdSpace::Ops.id(shared.owner(), serial);
         vec![
             ints(rows, |row| id(row.serial)),
             optional_ints(rows, |row| row.parent.map(id)),
@@ -60,7 +71,7 @@ impl Row for OpRow {
             names(rows, &shared.names, |row| row.name),
             ints(rows, |_| shared.process.pid),
             ints(rows, |row| shared.thread_id(row.tid)),
-            optional_ints(rows, |row| row.step),
+            optional_ints(rows, |row| shared.step(row.step)),
             ints(rows, |row| row.start_ns),
             optional_ints(rows, |row| row.dur_ns),
             labels(rows, |row| row.status),
@@ -79,16 +90,16 @@ impl Row for CallRow {
     }
 
     fn columns(rows: &[Self], _: u64, shared: &Shared) -> Vec<ArrayRef> {
-        let rank = shared.process.rank;
+        let owner = shared.owner();
         vec![
-            ints(rows, |row| IdSpace::Calls.id(rank, row.serial)),
-            optional_ints(rows, |row| row.op.map(|op| IdSpace::Ops.id(rank, op))),
+            ints(rows, |row| IdSpace::Calls.id(owner, row.serial)),
+            optional_ints(rows, |row| row.op.map(|op| IdSpace::Ops.id(owner, op))),
             names(rows, &shared.names, |row| row.name),
             labels(rows, |row| row.class),
             optional_ints(rows, |row| row.correlation_id),
             ints(rows, |_| shared.process.pid),
             ints(rows, |row| shared.thread_id(row.tid)),
-            optional_ints(rows, |row| row.step),
+            optional_ints(rows, |row| shared.step(row.step)),
             ints(rows, |row| row.start_ns),
             optional_ints(rows, |row| row.dur_ns),
         ]
@@ -146,9 +157,9 @@ impl Row for StepRow {
         self.start_ns
     }
 
-    fn columns(rows: &[Self], _: u64, _: &Shared) -> Vec<ArrayRef> {
+    fn columns(rows: &[Self], _: u64, shared: &Shared) -> Vec<ArrayRef> {
         vec![
-            ints(rows, |row| row.step),
+            optional_ints(rows, |row| shared.step(Some(row.step))),
             ints(rows, |row| row.start_ns),
             ints(rows, |row| row.dur_ns),
             flags(rows, |row| Some(row.probed)),
@@ -166,12 +177,12 @@ impl Row for MemoryRow {
     }
 
     fn columns(rows: &[Self], _: u64, shared: &Shared) -> Vec<ArrayRef> {
-        let id = |serial| IdSpace::Ops.id(shared.process.rank, serial);
+        let id = |serial| IdSpace::Ops.id(shared.owner(), serial);
         let devices = rows.iter().map(|row| Some(row.allocation.device? as i32));
         vec![
             optional_ints(rows, |row| row.op.map(id)),
             Arc::new(devices.collect::<Int32Array>()),
-            optional_ints(rows, |row| row.step),
+            optional_ints(rows, |row| shared.step(row.step)),
             ints(rows, |row| row.allocation.time_ns),
             optional_ints(rows, |row| {
                 (row.allocation.address != u64::MAX).then_some(row.allocation.address as i64)
@@ -272,16 +283,16 @@ fn device_work<R>(
     labels_of_work: ArrayRef,
     parts: impl Fn(&R) -> (&Attribution, &Execution),
 ) -> Vec<ArrayRef> {
-    let rank = shared.process.rank;
+    let owner = shared.owner();
     let attribution = |row: &R| *parts(row).0;
     let execution = |row: &R| *parts(row).1;
     vec![
         ids,
         optional_ints(rows, |row| {
-            Some(IdSpace::Calls.id(rank, attribution(row).call?))
+            Some(IdSpace::Calls.id(owner, attribution(row).call?))
         }),
         optional_ints(rows, |row| {
-            Some(IdSpace::Ops.id(rank, attribution(row).op?))
+            Some(IdSpace::Ops.id(owner, attribution(row).op?))
         }),
         labels(rows, |row| attribution(row).origin),
         labels_of_work,
@@ -295,7 +306,7 @@ fn device_work<R>(
         optional_ints(rows, |row| {
             Some(execution(row).graph_id).filter(|&id| id != 0)
         }),
-        optional_ints(rows, |row| attribution(row).step),
+        optional_ints(rows, |row| shared.step(attribution(row).step)),
         ints(rows, |row| execution(row).start_ns),
         ints(rows, |row| execution(row).end_ns - execution(row).start_ns),
     ]
@@ -304,6 +315,6 @@ fn device_work<R>(
 /// Ids for rows that nothing refers to, and that so have no serial of their own.
 fn new_ids(space: IdSpace, shared: &Shared, written: u64, count: usize) -> ArrayRef {
     let serials = (written..written + count as u64).map(|n| Serial::MIN.saturating_add(n));
-    let ids = serials.map(|serial| space.id(shared.process.rank, serial));
+    let ids = serials.map(|serial| space.id(shared.owner(), serial));
     Arc::new(Int64Array::from_iter_values(ids))
 }

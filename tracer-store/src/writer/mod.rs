@@ -1,6 +1,8 @@
 //! Stores rows as a trace. It knows nothing of where they come from.
 
 mod arrays;
+mod attempt;
+mod collectives;
 mod columns;
 mod encoding;
 mod ids;
@@ -14,11 +16,13 @@ use std::{fs, io, mem};
 
 use rustc_hash::FxHashSet;
 
+pub use self::attempt::Attempt;
 use self::columns::{Shared, WindowRow};
 pub(crate) use self::parts::ROW_BYTES;
 use self::parts::{Parts, Snapshot};
 use self::retention::Retention;
 use self::system::SampleRow;
+use crate::collectives::CollectiveRow;
 use crate::coverage::Coverage;
 use crate::event::Device;
 use crate::losses::{self, Loss, Losses};
@@ -28,7 +32,7 @@ use crate::rows::{
     SystemRow,
 };
 use crate::system::{Counter, Stall, SystemEvent, ThreadState};
-use crate::{Error, Manifest};
+use crate::{Error, Manifest, Table};
 
 /// The size of the encoded parts, together, at which they should leave memory.
 const FULL_BYTES: usize = 4 << 20;
@@ -62,6 +66,7 @@ pub struct Writer {
     copies: Parts<CopyRow>,
     steps: Parts<StepRow>,
     memory: Parts<MemoryRow>,
+    collectives: Parts<CollectiveRow>,
     states: Parts<ThreadState>,
     stalls: Parts<Stall>,
     samples: Parts<SampleRow>,
@@ -74,6 +79,8 @@ pub struct Writer {
     sources: Snapshot<SourceRow>,
     known_devices: FxHashSet<u32>,
     new_losses: Losses,
+    /// One more than the latest whole step.
+    next_step: u32,
     lost: u64,
     bytes: u64,
     /// The first write that failed. The trace lacks rows from then on, so it is never complete.
@@ -103,6 +110,15 @@ impl Writer {
 
     /// Writes a rank that `trace` lacks so far. It ends with [`Self::finish_rank`].
     pub fn for_rank(trace: &Path, process: Process) -> Result<Self, Error> {
+        Self::for_attempt(trace, process, Attempt::default())
+    }
+
+    /// As [`Self::for_rank`], in a trace that others write too.
+    pub fn for_attempt(trace: &Path, process: Process, attempt: Attempt) -> Result<Self, Error> {
+        if attempt.number >= ids::MAX_ATTEMPTS {
+            let (rank, most) = (process.rank, ids::MAX_ATTEMPTS);
+            return Err(Error::Attempts { rank, most });
+        }
         if !(0..=ids::MAX_RANK).contains(&process.rank) {
             return Err(Error::Rank {
                 rank: process.rank,
@@ -111,8 +127,10 @@ impl Writer {
         }
         Ok(Self {
             trace: trace.to_owned(),
+            known_devices: attempt.devices.iter().copied().collect(),
             shared: Shared {
                 process,
+                attempt,
                 names: Names::default(),
                 thread_ids: Vec::new(),
             },
@@ -122,6 +140,7 @@ impl Writer {
             copies: Parts::default(),
             steps: Parts::default(),
             memory: Parts::default(),
+            collectives: Parts::default(),
             states: Parts::default(),
             stalls: Parts::default(),
             samples: Parts::default(),
@@ -132,8 +151,8 @@ impl Writer {
             losses: Parts::default(),
             processes: Snapshot::default(),
             sources: Snapshot::default(),
-            known_devices: FxHashSet::default(),
             new_losses: Losses::default(),
+            next_step: 0,
             lost: 0,
             bytes: 0,
             failure: None,
@@ -180,6 +199,7 @@ impl Writer {
             self.kernels.pending_bytes(),
             self.copies.pending_bytes(),
             self.memory.pending_bytes(),
+            self.collectives.pending_bytes(),
             self.steps.pending_bytes(),
             self.states.pending_bytes(),
             self.stalls.pending_bytes(),
@@ -203,6 +223,7 @@ impl Writer {
             self.states.part_bytes() + self.stalls.part_bytes() + self.samples.part_bytes();
         host + system
             + self.memory.part_bytes()
+            + self.collectives.part_bytes()
             + self.kernels.part_bytes()
             + self.copies.part_bytes()
             >= FULL_BYTES
@@ -229,6 +250,7 @@ impl Writer {
             self.kernels.roll(trace, shared),
             self.copies.roll(trace, shared),
             self.memory.roll(trace, shared),
+            self.collectives.roll(trace, shared),
             self.states.roll(trace, shared),
             self.stalls.roll(trace, shared),
             self.samples.roll(trace, shared),
@@ -302,6 +324,7 @@ impl Writer {
         self.bytes += self.copies.seal(trace, shared)?;
         self.bytes += self.steps.seal(trace, shared)?;
         self.bytes += self.memory.seal(trace, shared)?;
+        self.bytes += self.collectives.seal(trace, shared)?;
         self.bytes += self.states.seal(trace, shared)?;
         self.bytes += self.stalls.seal(trace, shared)?;
         self.bytes += self.samples.seal(trace, shared)?;
@@ -310,10 +333,36 @@ impl Writer {
         Ok(self.progress())
     }
 
-    /// Removes the trace.
+    /// For the process that takes this one's place. Rows after the last step have a number too.
+    pub fn next_attempt(&self) -> Attempt {
+        let attempt = &self.shared.attempt;
+        Attempt {
+            number: attempt.number + 1,
+            first_step: attempt.first_step + i64::from(self.next_step) + 1,
+            devices: self.known_devices.iter().copied().collect(),
+            tag: attempt.tag.clone(),
+        }
+    }
+
+    /// Whether others may write the trace too.
+    pub fn is_shared(&self) -> bool {
+        !self.shared.attempt.tag.is_empty()
+    }
+
+    /// Removes the trace or, if it is shared, this writer's parts.
     pub fn discard(self) {
         // The caller is already reporting why there is no capture, which matters more.
-        let _ = fs::remove_dir_all(&self.trace);
+        if !self.is_shared() {
+            return drop(fs::remove_dir_all(&self.trace));
+        }
+        let (rank, prefix) = (self.shared.process.rank, self.shared.attempt.prefix());
+        for table in Table::ALL {
+            let folder = self.trace.join(format!("{}/rank={rank}", table.name()));
+            let parts = fs::read_dir(folder).into_iter().flatten().flatten();
+            for part in parts.filter(|it| it.file_name().to_string_lossy().starts_with(&prefix)) {
+                let _ = fs::remove_file(part.path());
+            }
+        }
     }
 }
 
@@ -347,7 +396,12 @@ impl Sink for Writer {
         }
     }
 
+    fn collective(&mut self, row: CollectiveRow) {
+        self.collectives.push(row, &self.shared);
+    }
+
     fn step(&mut self, row: StepRow) {
+        self.next_step = self.next_step.max(row.step.saturating_add(1));
         self.steps.push(row, &self.shared);
     }
 }

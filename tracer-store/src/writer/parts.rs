@@ -141,8 +141,8 @@ fn add_rows<R: Row>(
 }
 
 fn part_path(trace: &Path, table: Table, shared: &Shared, number: u64) -> PathBuf {
-    let rank = shared.process.rank;
-    trace.join(format!("{}/rank={rank}/{number:06}.parquet", table.name()))
+    let (table, rank, prefix) = (table.name(), shared.process.rank, shared.attempt.prefix());
+    trace.join(format!("{table}/rank={rank}/{prefix}{number:06}.parquet"))
 }
 
 fn write_part(path: &Path, part: ParquetResult<Encoder>) -> Result<u64, Error> {

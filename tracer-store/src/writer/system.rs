@@ -72,7 +72,7 @@ impl Row for SampleRow {
         vec![
             pid,
             tid,
-            optional_ints(rows, |&(_, step)| step),
+            optional_ints(rows, |&(_, step)| shared.step(step)),
             ints(rows, |(sample, _)| sample.time_ns),
             shared_texts(rows, |(sample, _)| sample.stack.as_deref()),
             shared_texts(rows, |(sample, _)| sample.native_stack.as_deref()),

@@ -1,5 +1,7 @@
 //! What a capture says on stderr: messages, and one line of live progress on a terminal.
 
+use std::collections::BTreeSet;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
@@ -9,6 +11,8 @@ pub struct Console {
     bar: ProgressBar,
     /// Messages that wait for the screen to be free.
     held: Option<Vec<String>>,
+    /// Set for one of several.
+    rank: Option<u32>,
 }
 
 impl Console {
@@ -21,10 +25,33 @@ impl Console {
         let style = ProgressStyle::with_template("{spinner} {wide_msg}");
         let style = style.expect("the template is valid");
         let bar = ProgressBar::with_draw_target(None, target).with_style(style);
-        Self { bar, held: None }
+        Self { bar, held: None, rank: None }
     }
 
+    pub fn of_rank(rank: u32) -> Self {
+        let mut console = Self::new(false);
+        console.rank = Some(rank);
+        console
+    }
+
+    pub fn announce(&mut self, pid: u32, until: &str) {
+        let rank = self.rank.map_or(String::new(), |it| format!("rank {it}, "));
+        self.put(&format!("recording {rank}process {pid} {until}"));
+    }
+
+    /// What several ranks have to say, only the first says.
     pub fn say(&mut self, message: &str) {
+        static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+        match self.rank {
+            None => self.put(message),
+            Some(rank) if SAID.lock().is_ok_and(|mut it| it.insert(message.to_owned())) => {
+                self.put(&format!("{message} (first seen on rank {rank})"));
+            }
+            Some(_) => {}
+        }
+    }
+
+    fn put(&mut self, message: &str) {
         match &mut self.held {
             Some(held) => held.push(message.to_owned()),
             None => self.bar.suspend(|| say(message)),

@@ -9,6 +9,7 @@ use tracer_store::event::{ApiCall, CallClass, DeviceEvent, Kernel};
 
 use super::host::{Host, Recording};
 use super::ledger::Ledger;
+use super::options::Options;
 use crate::counters::Gpu;
 use crate::sidecar::{OBSERVER_LOSS, Observed, Observer, Orders, Sidecar, State};
 
@@ -52,8 +53,12 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn on_demand() -> Self {
-        Self::at(Stage::Outside, Orders::default())
+    /// The sidecar is injected when it is needed, if it may be.
+    pub fn for_running(options: &Options) -> Self {
+        match options.inject {
+            true => Self::at(Stage::Outside, Orders::default()),
+            false => Self::off(),
+        }
     }
 
     pub fn launched(sidecar: Sidecar, orders: Orders) -> Self {

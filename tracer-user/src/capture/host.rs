@@ -258,6 +258,23 @@ impl Host {
         }
     }
 
+    pub fn watch_collectives(&mut self, job: &Job, is_on: bool, ledger: &mut Ledger) {
+        if let Some(probes) = &mut self.probes
+            && let Err(error) = probes.watch_collectives(is_on, &ledger.clock)
+            && !job.has_exited()
+        {
+            let note = format!("collectives are not probed: the kernel refused: {error:#}");
+            ledger.warn(Source::Ops, &note);
+        }
+    }
+
+    /// Call it when the hits up to the window's end have been read.
+    pub fn close_collectives(&mut self, job: &Job, ledger: &mut Ledger) {
+        let now_ns = ledger.clock.now();
+        let unfinished = self.probes.iter_mut().flat_map(|it| it.unfinished_collectives(job, now_ns));
+        unfinished.for_each(|call| ledger.recorder.collective(call));
+    }
+
     /// Follows what the observer says of itself.
     pub fn follow(&mut self, observer: Observer, ledger: &mut Ledger) {
         match observer {

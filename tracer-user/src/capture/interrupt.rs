@@ -14,8 +14,10 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::flag;
 use signal_hook::iterator::Signals;
 
+#[derive(Clone)]
 pub struct Interrupt {
     raised: Arc<AtomicBool>,
+    dismissed: Arc<AtomicBool>,
     /// Those that were ignored when systrace started.
     ignored: Vec<i32>,
 }
@@ -37,11 +39,26 @@ impl Interrupt {
                 flag::register(signal, Arc::clone(&raised))?;
             }
         }
-        Ok(Self { raised, ignored })
+        let dismissed = Arc::default();
+        Ok(Self { raised, dismissed, ignored })
     }
 
     pub fn is_raised(&self) -> bool {
-        self.raised.load(Ordering::Relaxed)
+        self.raised.load(Ordering::Relaxed) || self.is_dismissed()
+    }
+
+    /// One that [`Self::dismiss`] raises alone.
+    pub fn for_one_session(&self) -> Self {
+        let dismissed = Arc::default();
+        Self { dismissed, ..self.clone() }
+    }
+
+    pub fn dismiss(&self) {
+        self.dismissed.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_dismissed(&self) -> bool {
+        self.dismissed.load(Ordering::Relaxed)
     }
 
     /// Has the command ignore what it would have inherited as ignored.

@@ -1,61 +1,90 @@
-//! Captures a running process, or one that it launches, into a trace.
+//! Captures a running job, or one that it launches, into a trace.
 
 mod console;
+mod crew;
 mod device;
 mod host;
 mod interrupt;
 mod ledger;
 mod monitors;
 mod options;
+mod output;
 mod pace;
 mod relief;
 mod router;
 mod session;
 mod stopwatch;
+mod tree;
 mod viewer;
 mod watch;
 mod workers;
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::IsTerminal;
+use std::path::Path;
 use std::process::{Child, Command};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use tracer_common::operators;
-use tracer_store::{Process, Recorder, Source};
+use tracer_store::{Recorder, Source};
 
 use self::console::Console;
 pub use self::console::say;
+use self::crew::Start;
 use self::device::Device;
 use self::host::Recording;
 use self::interrupt::Interrupt;
 pub(crate) use self::ledger::Ledger;
 pub(crate) use self::monitors::Monitor;
 pub use self::options::{Level, Options};
+use self::output::{Claim, Output};
 use self::session::Session;
+use self::tree::{Tree, Worker};
 pub use self::viewer::{Sight, Viewer};
-use crate::job::{Job, Library, pid_options};
+use crate::job::{Job, Library, Rank, is_launcher, pid_options};
 use crate::probes::Probes;
 use crate::sidecar::{Orders, Sidecar};
 
-/// Captures a running process. The trace is complete when this succeeds.
-pub fn attach(pid: u32, options: &Options) -> Result<()> {
+/// Captures a running process, or the ranks that it has launched. Returns whether there is a trace,
+/// which there is not if `--ranks` selects none of them.
+pub fn attach(pid: u32, options: &Options) -> Result<bool> {
     let interrupt = Interrupt::catch()?;
-    let job = Arc::new(Job::open(pid)?);
-    refuse_existing_output(options)?;
-    let recorder = |job: &Job| create_trace(job, options);
-    let (mut session, libraries) = arrive(job, options, recorder, &interrupt)?;
-    session.record(Some(libraries), &interrupt, None)?;
-    session.finish()
+    let root = Arc::new(Job::open(pid)?);
+    // This fails, with the reason, for a process that we may not look at.
+    root.libraries()?;
+    let mut tree = Tree::new(Arc::clone(&root), options);
+    let news = tree.look();
+    if news.found.is_empty() && !tree.unselected.is_empty() {
+        return Ok(false);
+    }
+    if news.found.is_empty() && news.dismissed.is_empty() && !root.is_launcher() {
+        return Err(nothing_to_trace(&root));
+    }
+    let ranks = news.found.iter().map(|it| Some(it.rank?.number));
+    let claim = match news.found.is_empty() {
+        true => Claim::Launch { is_distributed: true },
+        false => Claim::Attach(ranks.collect()),
+    };
+    let probes = load_probes(options)?;
+    let output = Output::open(options, &claim)?;
+    if news.found.is_empty() {
+        say(&format!("waiting for the workers of process {pid}"));
+    }
+    tree.needs_ranks = output.is_guest;
+    let first = news.found.into_iter().map(|it| (it, Start::Running));
+    crew::record(tree, first.collect(), (options, &interrupt), probes, output)
 }
 
 /// Shows a running process to `viewer`, and writes nothing.
 pub fn watch(pid: u32, options: &Options, viewer: &mut dyn Viewer) -> Result<()> {
     let interrupt = Interrupt::catch()?;
     let job = Arc::new(Job::open(pid)?);
-    let (mut session, libraries) = arrive(job, options, |_| Ok(Recorder::live()), &interrupt)?;
+    if job.is_launcher() || !job.libraries()?.iter().any(|it| it.kind.is_traceable()) {
+        return Err(nothing_to_trace(&job));
+    }
+    let ledger = open_ledger(Recorder::live(), options, Console::new(true));
+    let (mut session, libraries) = arrive(job, options, ledger, load_probes(options)?, &interrupt)?;
     let shown = session.record(Some(libraries), &interrupt, Some(viewer));
     viewer.close();
     shown.and(session.abandon())
@@ -65,23 +94,13 @@ pub fn watch(pid: u32, options: &Options, viewer: &mut dyn Viewer) -> Result<()>
 fn arrive<'a>(
     job: Arc<Job>,
     options: &'a Options,
-    recorder: impl FnOnce(&Job) -> Result<Recorder>,
+    ledger: Ledger,
+    probes: Result<Probes>,
     interrupt: &Interrupt,
 ) -> Result<(Session<'a>, Vec<Library>)> {
     let (pid, libraries) = (job.pid(), job.libraries()?);
-    if !libraries.iter().any(|it| it.kind.is_traceable()) {
-        return Err(nothing_to_trace(&job));
-    }
-    let probes = load_probes(options)?;
     let why_no_probes = probes.as_ref().err().map(|error| format!("{error:#}"));
-
-    let device = if options.inject {
-        Device::on_demand()
-    } else {
-        Device::off()
-    };
-    let ledger = open_ledger(recorder(&job)?, options, true);
-    let mut session = Session::new(job, options, ledger, probes, device);
+    let mut session = Session::new(job, options, ledger, probes, Device::for_running(options));
     session.arrive(&libraries, interrupt)?;
     if interrupt.is_raised() {
         session.discard();
@@ -95,78 +114,80 @@ fn arrive<'a>(
     Ok((session, libraries))
 }
 
-/// A launched job, which may still be running, and how its capture went.
+/// A launched job, which may still be running, and how its capture went, as [`attach`] tells it.
 pub struct Launched {
     pub child: Child,
-    pub capture: Result<()>,
+    pub capture: Result<bool>,
 }
 
 /// Starts a command and captures it. This fails only if the command was not started.
 pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> Result<Launched> {
     let interrupt = Interrupt::catch()?;
-    refuse_existing_output(options)?;
-    refuse_unwritable_output(options)?;
+    let words = std::iter::once(program).chain(arguments);
+    let (is_launcher, rank) = (is_launcher(words.map(OsString::as_os_str)), Rank::inherited());
+    let is_distributed = is_launcher || rank.is_some() || is_shell(Path::new(program));
     let probes = load_probes(options)?;
+    let output = Output::open(options, &Claim::Launch { is_distributed })?;
+    // Any other command may be the job itself, which is then traced from its first kernel.
+    let is_presumed = !is_launcher
+        && options.selects(rank.map_or(0, |it| it.number))
+        && (rank.is_some() || !output.is_guest);
     let mut command = Command::new(program);
     command.args(arguments);
     interrupt.spare(&mut command);
-    let ops = Recording::choose(options, probes.is_ok()) == Recording::Observer;
+    let (child, start) = match spawn(&mut command, options, is_presumed.then_some(probes.is_ok())) {
+        Ok(started) => started,
+        Err(error) => {
+            output.membership.withdraw();
+            return Err(error);
+        }
+    };
+    if let Err(error) = interrupt::forward_termination(child.id()) {
+        say(&format!("warning: SIGTERM will not be passed on to the job: {error}"));
+    }
+    let capture = Job::open(child.id()).map(Arc::new).and_then(|root| {
+        let mut tree = Tree::new(Arc::clone(&root), options);
+        tree.needs_ranks = output.is_guest;
+        let first = start.map(|it| (Worker::new(root, rank), it));
+        first.iter().for_each(|(worker, _)| tree.presume(worker));
+        crew::record(tree, Vec::from_iter(first), (options, &interrupt), probes, output)
+    });
+    Ok(Launched { child, capture })
+}
+
+/// `has_probes` is `None` for a command that is not itself traced.
+fn spawn(command: &mut Command, options: &Options, has_probes: Option<bool>) -> Result<(Child, Option<Start>)> {
+    let ops = has_probes.is_some_and(|it| Recording::choose(options, it) == Recording::Observer);
     let orders = Orders {
         device: true,
         ops,
         detail: options.detail(),
     };
-    let sidecar = options
-        .inject
-        .then(|| Sidecar::for_launch(&mut command, orders, ops));
+    let injects = options.inject && has_probes.is_some();
+    let sidecar = injects.then(|| Sidecar::for_launch(command, orders, ops));
     let sidecar = sidecar.transpose()?;
-    let nvtx = command
-        .get_envs()
-        .find(|(name, _)| *name == "NVTX_INJECTION64_PATH");
+    let nvtx = command.get_envs().find(|(name, _)| *name == "NVTX_INJECTION64_PATH");
     let nvtx = nvtx.and_then(|(_, path)| File::open(path?).ok());
-    if options.inject && nvtx.is_none() && options.level != Level::Minimal {
+    if injects && nvtx.is_none() && options.level != Level::Minimal {
         say(
             "warning: NVTX_INJECTION64_PATH is set, so NVTX ranges go to that tool: unset it to record them",
         );
     }
     let child = command.spawn().map_err(|error| {
-        anyhow!(
-            "cannot run {}: {error}. Check its path, as sudo resets PATH",
-            program.display()
-        )
+        let program = command.get_program().display();
+        anyhow!("cannot run {program}: {error}. Check its path, as sudo resets PATH")
     })?;
-
-    if let Err(error) = interrupt::forward_termination(child.id()) {
-        say(&format!(
-            "warning: SIGTERM will not be passed on to the job: {error}"
-        ));
-    }
     let device = sidecar.map_or_else(Device::off, |mut sidecar| {
         sidecar.launched(child.id());
         Device::launched(sidecar, orders)
     });
-    let capture = Job::open(child.id()).and_then(|job| {
-        // A progress line would tangle with what the job prints.
-        let ledger = open_ledger(
-            create_trace(&job, options)?,
-            options,
-            !std::io::stdout().is_terminal(),
-        );
-        let why_no_probes = probes.as_ref().err().map(|error| format!("{error:#}"));
-        let mut session = Session::new(Arc::new(job), options, ledger, probes, device);
-        nvtx.into_iter()
-            .for_each(|sidecar| session.probe_nvtx(sidecar));
-        session.record(None, &interrupt, None)?;
-        if session.has_any_source() {
-            return session.finish();
-        }
-        session.discard();
-        let reason = "it did not load libtorch or use CUDA. Its children are not followed, so \
-            launch Python itself, or attach to a worker with --pid";
-        let reason = why_no_probes.filter(|_| !ops).unwrap_or(reason.into());
-        bail!("nothing was recorded from {}: {reason}", program.display())
-    });
-    Ok(Launched { child, capture })
+    Ok((child, has_probes.map(|_| Start::Launched(Box::new(device), nvtx))))
+}
+
+/// A script may well run a launcher.
+fn is_shell(program: &Path) -> bool {
+    let name = program.file_name().unwrap_or_default().to_string_lossy();
+    name.ends_with(".sh") || ["sh", "bash", "dash", "zsh", "env"].contains(&&*name)
 }
 
 /// The outer error is for when the sidecar could not go on alone either.
@@ -186,21 +207,8 @@ fn load_probes(options: &Options) -> Result<Result<Probes>> {
     }
 }
 
-fn create_trace(job: &Job, options: &Options) -> Result<Recorder> {
-    let host = nix::sys::utsname::uname()?;
-    let process = Process {
-        rank: 0,
-        pid: job.pid(),
-        host: host.nodename().to_string_lossy().into_owned(),
-        command: job.command(),
-        tool: "systrace",
-        level: options.level.name(),
-    };
-    Ok(Recorder::create(&options.output, process)?)
-}
-
-fn open_ledger(recorder: Recorder, options: &Options, show_progress: bool) -> Ledger {
-    let mut ledger = Ledger::new(recorder, Console::new(show_progress));
+fn open_ledger(recorder: Recorder, options: &Options, console: Console) -> Ledger {
+    let mut ledger = Ledger::new(recorder, console);
     if !options.inject {
         let note = "--no-inject was given: leave it out to record kernels and copies";
         ledger.explain_absence(Source::Cupti, note);
@@ -208,38 +216,16 @@ fn open_ledger(recorder: Recorder, options: &Options, show_progress: bool) -> Le
     ledger
 }
 
-fn refuse_existing_output(options: &Options) -> Result<()> {
-    if options.output.symlink_metadata().is_ok() {
-        bail!(
-            "{} already exists: choose another path with -o, or remove it",
-            options.output.display()
-        );
-    }
-    Ok(())
-}
-
-/// The trace needs the job's pid, but a bad path should be known before the job starts.
-fn refuse_unwritable_output(options: &Options) -> Result<()> {
-    let output = &options.output;
-    std::fs::create_dir(output)
-        .and_then(|()| std::fs::remove_dir(output))
-        .with_context(|| {
-            format!(
-                "cannot create {}: choose another path with -o",
-                output.display()
-            )
-        })
-}
-
 fn nothing_to_trace(job: &Job) -> anyhow::Error {
     let workers = job.traceable_descendants();
     let remedy = if workers.is_empty() {
         "pass the pid of the process that runs the model, or start it with `systrace -o TRACE -- COMMAND`".into()
     } else {
-        format!("its children have, so try {}", pid_options(&workers))
+        format!("try {}", pid_options(&workers))
     };
-    anyhow!(
-        "process {} has loaded neither libtorch nor CUDA: {remedy}",
-        job.pid()
-    )
+    let fault = match job.is_launcher() {
+        true => "only launches the job",
+        false => "has loaded neither libtorch nor CUDA",
+    };
+    anyhow!("process {} {fault}: {remedy}", job.pid())
 }

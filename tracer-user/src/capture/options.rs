@@ -1,7 +1,11 @@
 //! What a capture is asked to do.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
+
+use tracer_remote::Store;
 
 use crate::sidecar::Detail;
 use crate::windows::Windows;
@@ -28,6 +32,10 @@ impl Level {
 
 pub struct Options {
     pub output: PathBuf,
+    /// Where `output` is uploaded to, if it is only a spool.
+    pub store: Option<Arc<Store>>,
+    /// `None` is all.
+    pub ranks: Option<Vec<RangeInclusive<u32>>>,
     pub level: Level,
     /// Whether the observer records operators at `standard` too.
     pub observer: bool,
@@ -57,6 +65,18 @@ impl Options {
         self.level == Level::Full || self.observer || self.shapes || self.memory
     }
 
+    /// The trace, as the user knows it.
+    pub fn shown_output(&self) -> String {
+        match &self.store {
+            Some(store) => store.url.to_string(),
+            None => self.output.display().to_string(),
+        }
+    }
+
+    pub(super) fn selects(&self, rank: u32) -> bool {
+        (self.ranks.as_ref()).is_none_or(|all| all.iter().any(|it| it.contains(&rank)))
+    }
+
     pub(super) fn watches_system(&self) -> bool {
         self.system && self.level != Level::Minimal
     }
@@ -75,6 +95,8 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             output: PathBuf::new(),
+            store: None,
+            ranks: None,
             level: Level::Standard,
             observer: false,
             shapes: false,

@@ -2,9 +2,11 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use tracer_store::writer::Attempt;
 use tracer_store::{Selection, Source};
 
 use super::device::{Device, NO_OBSERVER};
@@ -51,6 +53,8 @@ pub struct Session<'a> {
     end_ns: i64,
     is_nvtx_injected: bool,
     job_exited: bool,
+    /// Set once the job has shown steps or kernels.
+    pub is_busy: Arc<AtomicBool>,
 }
 
 impl<'a> Session<'a> {
@@ -62,6 +66,7 @@ impl<'a> Session<'a> {
         device: Device,
     ) -> Self {
         let recorder = &mut ledger.recorder;
+        recorder.set_tentative(true);
         match options.windows.clone() {
             Some(Windows::Steps(steps)) => {
                 recorder.select(Selection::Steps(Box::new(move |step| steps.contains(step))))
@@ -93,6 +98,7 @@ impl<'a> Session<'a> {
             end_ns: i64::MAX,
             is_nvtx_injected: false,
             job_exited: false,
+            is_busy: Arc::default(),
         }
     }
 
@@ -174,8 +180,12 @@ impl<'a> Session<'a> {
             self.step()?;
             self.workers
                 .search(&self.job, now_ns, &self.ledger.recorder.progress());
+            if self.last_step.is_some() || self.device.launches > 0 {
+                self.is_busy.store(true, Ordering::Relaxed);
+            }
             if since_ns.is_none() && self.has_any_source() {
                 since_ns = Some(self.ledger.clock.now());
+                self.ledger.recorder.set_tentative(false);
                 if viewer.is_none() {
                     self.announce();
                 }
@@ -196,8 +206,9 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    /// Leaves the job, one source at a time to tell their costs apart, and completes the trace.
-    pub fn finish(mut self) -> Result<()> {
+    /// Leaves the job, one source at a time to tell their costs apart, and stores the rest.
+    /// Returns the attempt of a process that takes this one's place.
+    pub fn finish(mut self) -> Result<Attempt> {
         let end_ns = self.ledger.clock.now();
         self.end_ns = end_ns;
         self.ledger.recorder.end(end_ns);
@@ -212,6 +223,7 @@ impl<'a> Session<'a> {
             .search(&self.job, i64::MAX, &self.ledger.recorder.progress());
         self.host
             .drain_to(end_ns, self.device.observed_ns, &mut self.ledger)?;
+        self.host.close_collectives(&self.job, &mut self.ledger);
 
         let has_steps = self
             .last_step
@@ -243,11 +255,10 @@ impl<'a> Session<'a> {
             rows.iter_mut().for_each(|row| row.note = Some(note.into()));
         }
         self.ledger.recorder.inflation(rows);
-        self.ledger.recorder.finish()?;
-        Ok(())
+        Ok(self.ledger.recorder.finish_attempt()?.1)
     }
 
-    /// Leaves the job, where there is no trace to complete.
+    /// Leaves the job, and keeps nothing of it.
     pub fn abandon(mut self) -> Result<()> {
         self.monitors.finish(&mut self.ledger);
         self.wanted = Mode::OFF;
@@ -256,10 +267,12 @@ impl<'a> Session<'a> {
             let message = format!("process {} has exited", self.job.pid());
             self.ledger.console.say(&message);
         }
-        self.host.stop()
+        let stopped = self.host.stop();
+        self.discard();
+        stopped
     }
 
-    /// Removes a trace that holds nothing.
+    /// Removes what has been stored of the job.
     pub fn discard(self) {
         self.ledger.recorder.discard();
     }
@@ -369,9 +382,7 @@ impl<'a> Session<'a> {
             (None, Pace::Windows(_)) => "until its last window ends".into(),
             (None, _) => "until it exits or you press Ctrl-C".into(),
         };
-        self.ledger
-            .console
-            .say(&format!("recording process {} {until}", self.job.pid()));
+        self.ledger.console.announce(self.job.pid(), &until);
     }
 
     /// Lets the job run in the wanted mode for long enough to time its steps.
@@ -450,9 +461,11 @@ impl<'a> Session<'a> {
             .arrange(&self.job, self.wanted.ops, used_only, &mut self.ledger);
         // A launched job is worth watching once it has become what it was launched for.
         let is_watched = self.wanted.ops && (self.device.has_torch || self.device.has_driver);
-        if self.monitors.switch(is_watched, &mut self.ledger) && self.options.watches_system() {
-            self.host
-                .watch_stalls(&self.job, is_watched, &mut self.ledger);
+        if self.monitors.switch(is_watched, &mut self.ledger) && self.options.level != Level::Minimal {
+            self.host.watch_collectives(&self.job, is_watched, &mut self.ledger);
+            if self.options.system {
+                self.host.watch_stalls(&self.job, is_watched, &mut self.ledger);
+            }
         }
         self.stopwatch.note(self.actual(), self.ledger.clock.now());
     }

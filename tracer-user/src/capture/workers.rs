@@ -1,4 +1,4 @@
-//! Notices a launcher. One such as torchrun imports torch too, so only its silence gives it away.
+//! Notices a launcher that gives its workers no rank, as `mp.spawn` does. Only its silence tells.
 
 use tracer_store::Progress;
 
@@ -23,7 +23,7 @@ impl Workers {
     pub fn note(&self, recorded: &Progress) -> Option<String> {
         (is_silent(recorded) && !self.pids.is_empty()).then(|| {
             format!(
-                "child processes are not traced: if this one only launches the job, try {}",
+                "children without a rank in their environment are not traced: if this one only launches the job, try {}",
                 pid_options(&self.pids)
             )
         })

@@ -14,6 +14,7 @@ use tracer_user::windows::{self, Steps, Windows};
 
 use super::input::open;
 use super::new_file::NewFile;
+use super::upload;
 
 /// Under these names, clap takes a list for one value.
 type Numbers = Vec<RangeInclusive<u32>>;
@@ -63,7 +64,7 @@ enum Time {
 
 /// `None` is all.
 #[derive(Clone)]
-struct Ranks(Option<Numbers>);
+pub struct Ranks(pub Option<Numbers>);
 
 fn parse_steps(text: &str) -> Result<Numbers, String> {
     match windows::parse_steps(text)? {
@@ -79,7 +80,7 @@ fn parse_times(text: &str) -> Result<Times, String> {
     }
 }
 
-fn parse_ranks(text: &str) -> Result<Ranks, String> {
+pub fn parse_ranks(text: &str) -> Result<Ranks, String> {
     let ranges = (text.trim() != "all").then(|| parse_steps(text));
     let ranges = ranges.transpose();
     Ok(Ranks(
@@ -158,9 +159,10 @@ pub fn run(export: &Export) -> Result<()> {
         let trace = open(&export.trace)?;
         return export.write(&trace, &mut io::stdout()).map(drop);
     }
-    let file = NewFile::check(output, "-o")?;
+    let stats = upload::write_to(output, |path| {
+    let file = NewFile::check(path, "-o")?;
     let trace = open(&export.trace)?;
-    let stats = file.write(|file| {
+    file.write(|file| {
         if !export.is_compressed() {
             return export.write(&trace, file);
         }
@@ -168,6 +170,7 @@ pub fn run(export: &Export) -> Result<()> {
         let stats = export.write(&trace, &mut gzip)?;
         gzip.finish()?;
         Ok(stats)
+    })
     })?;
     let (what, viewer) = match format {
         Format::Folded => (

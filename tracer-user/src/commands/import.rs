@@ -10,7 +10,7 @@ use tracer_import::Observer;
 use tracer_store::Progress;
 use tracer_user::capture::say;
 
-use super::sweeper;
+use super::{input, sweeper, upload};
 
 const TICKS: u64 = 1000;
 /// A quick import shows no bar.
@@ -22,13 +22,16 @@ pub struct Import {
     /// Systems; plain, gzip or zstd; or folders with one for each rank
     #[arg(required = true, value_name = "FILE_OR_DIR")]
     inputs: Vec<PathBuf>,
-    /// The trace folder to create
+    /// The trace to create: a folder or a URL
     #[arg(short, long, value_name = "TRACE")]
     output: PathBuf,
 }
 
 pub fn run(Import { inputs, output }: &Import) -> Result<()> {
-    let ranks = import(inputs, output)?;
+    let ranks = upload::write_to(output, |trace| {
+        let inputs = inputs.iter().map(|it| input::local(it));
+        import(&inputs.collect::<Result<Vec<_>>>()?, trace)
+    })?;
     let sum = |count: fn(&Progress) -> u64| ranks.iter().map(count).sum::<u64>();
     let counts = [
         (ranks.len() as u64, "rank"),

@@ -1,11 +1,13 @@
 //! Opens what a command was given to read.
 
 use std::ops::Deref;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use indicatif::HumanBytes;
 use tempfile::TempDir;
 use tracer_query::Trace;
+use tracer_remote::{Location, Store};
 use tracer_store::{Error, Manifest, Table};
 use tracer_user::capture::say;
 
@@ -26,7 +28,21 @@ impl Deref for Input {
     }
 }
 
+/// Where a path or a URL can be read on this machine.
+pub fn local(path: &Path) -> Result<PathBuf> {
+    const NOTABLE_BYTES: u64 = 20 << 20;
+    match Location::of(path)? {
+        Location::Local(path) => Ok(path),
+        Location::Remote(url) => tracer_remote::mirror(&Store::open(url)?, &|bytes| {
+            if bytes >= NOTABLE_BYTES {
+                say(&format!("fetching {} of {}", HumanBytes(bytes), path.display()));
+            }
+        }),
+    }
+}
+
 pub fn open(path: &Path) -> Result<Input> {
+    let path = &local(path)?;
     // A folder of ranks may hold some other program's manifest.
     let is_foreign = matches!(Manifest::read(path), Err(Error::NotATrace { .. }))
         && !path.join(Table::Processes.name()).is_dir();

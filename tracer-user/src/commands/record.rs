@@ -3,33 +3,40 @@
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Args, ValueEnum};
 use tracer_query::Trace;
+use tracer_remote::{Location, Spool};
 use tracer_user::capture::{self, Launched, Level, Options, say};
 use tracer_user::windows::{self, Windows};
 
 use super::exit::{BAD_USAGE, conclude, fail};
+use super::export::{Ranks, parse_ranks};
 use super::units::{parse_baseline, parse_duration, parse_percent, parse_size};
+use super::upload;
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("job").required(true).args(["pid", "command"])))]
 #[group(id = "record", multiple = true, args = ["pid", "output", "command"])]
 pub struct Record {
-    /// Attach to this running process
+    /// Attach to this running process, or to the workers of this launcher
     #[arg(short, long, value_parser = clap::value_parser!(u32).range(1..))]
     pub pid: Option<u32>,
     /// Stop after this long, such as 10s or 2m [default: at Ctrl-C or the job's exit]
     #[arg(short, long, value_parser = parse_duration, allow_hyphen_values = true)]
     pub duration: Option<Duration>,
-    /// The folder to write the trace to, which must not exist
+    /// A new folder, or a file://, s3:// or cos:// URL. The nodes of one job all give the same
     #[arg(short, long, value_name = "TRACE")]
     pub output: PathBuf,
+    /// Record only these ranks: 0,4-7 [default: all on this node]
+    #[arg(long, value_name = "RANGES", value_parser = parse_ranks, allow_hyphen_values = true)]
+    pub ranks: Option<Ranks>,
     /// How much to record
     #[arg(long, value_enum, default_value_t = Level::Standard)]
     pub level: Level,
@@ -92,6 +99,8 @@ impl Record {
         let windows = [&self.steps, &self.durations, &self.schedule];
         let options = Options {
             output: self.output.clone(),
+            store: None,
+            ranks: self.ranks.clone().and_then(|it| it.0),
             level: self.level,
             observer: self.ops == Some(Ops::Observer),
             shapes: self.shapes,
@@ -138,23 +147,32 @@ pub fn run(arguments: &Record) -> Result<ExitCode> {
     if arguments.verbose && log::set_logger(&ProbeLog).is_ok() {
         log::set_max_level(log::LevelFilter::Debug);
     }
-    let options = match arguments.options() {
+    let mut options = match arguments.options() {
         Ok(options) => options,
         Err(reason) => {
             say(&format!("error: {reason}"));
             return Ok(ExitCode::from(BAD_USAGE));
         }
     };
+    let mut spool = None;
+    match Location::of(&arguments.output)? {
+        Location::Local(path) => options.output = path,
+        Location::Remote(url) => {
+            let spool = spool.insert(Spool::create(url)?);
+            spool.upload_meanwhile(say);
+            (options.output, options.store) = (spool.content(), Some(Arc::clone(&spool.store)));
+        }
+    }
     let Some((program, program_arguments)) = arguments.command.split_first() else {
-        capture::attach(arguments.pid.context("give --pid or a command")?, &options)?;
-        return Ok(conclude(summarise(&options.output)));
+        let pid = arguments.pid.context("give --pid or a command")?;
+        return Ok(wrap_up(capture::attach(pid, &options), &options, spool));
     };
 
-    let Launched { mut child, capture } = capture::launch(program, program_arguments, &options)?;
-    let ours = match capture {
-        Ok(()) => conclude(summarise(&options.output)),
-        Err(error) => fail(&error),
+    let Launched { mut child, capture } = match capture::launch(program, program_arguments, &options) {
+        Ok(launched) => launched,
+        Err(error) => return Ok(wrap_up(Err(error), &options, spool)),
     };
+    let ours = wrap_up(capture, &options, spool);
     if child.try_wait()?.is_none() {
         say(&format!(
             "waiting for process {}, which runs on untraced",
@@ -170,10 +188,27 @@ pub fn run(arguments: &Record) -> Result<ExitCode> {
     )
 }
 
-fn summarise(path: &Path) -> Result<()> {
-    let summary = Trace::open(path).and_then(|trace| trace.summary());
-    let summary =
-        summary.with_context(|| format!("{} is complete, but has no summary", path.display()))?;
+/// Whatever became of the capture, what it stored is uploaded.
+fn wrap_up(capture: Result<bool>, options: &Options, spool: Option<Spool>) -> ExitCode {
+    let status = match capture {
+        Ok(true) => conclude(summarise(options)),
+        Ok(false) => {
+            say("warning: --ranks selects no rank of this node, so nothing was recorded here");
+            ExitCode::SUCCESS
+        }
+        Err(error) => fail(&error),
+    };
+    spool.map_or(Ok(()), upload::complete).map_or_else(|error| fail(&error), |()| status)
+}
+
+fn summarise(options: &Options) -> Result<()> {
+    let shown = options.shown_output();
+    let summary = Trace::open(&options.output).and_then(|trace| trace.summary());
+    let summary = summary.with_context(|| format!("{shown} is stored, but has no summary"))?;
+    let summary = match &options.store {
+        Some(_) => summary.known_as(shown.into()),
+        None => summary,
+    };
     Ok(write!(io::stdout(), "{summary}")?)
 }
 

@@ -24,6 +24,7 @@ pub enum LibraryKind {
     Torch,
     CudaDriver,
     CudaRuntime,
+    Nccl,
 }
 
 impl LibraryKind {
@@ -44,6 +45,7 @@ impl LibraryKind {
             b"libtorch_cuda" => Self::TorchCuda,
             b"libnvToolsExt" => Self::Nvtx,
             b"libcudart" => Self::CudaRuntime,
+            b"libnccl" => Self::Nccl,
             b"libcuda" => Self::CudaDriver,
             b"libstdc++" | b"libc++abi" => Self::CxxRuntime,
             b"python" | b"python3" | b"libpython3" => Self::Python,

@@ -4,6 +4,8 @@ mod candidates;
 mod libraries;
 pub(crate) mod memory;
 pub(crate) mod modules;
+mod ranks;
+mod sleepers;
 pub(crate) mod unwind;
 
 use std::fs;
@@ -19,6 +21,7 @@ use procfs::process::{Process, Task};
 pub use self::candidates::{Candidate, candidates};
 pub(crate) use self::libraries::open_mapped;
 pub use self::libraries::{Library, LibraryKind};
+pub use self::ranks::{Rank, is_launcher};
 
 pub const NEEDS_ROOT: &str = "run systrace as root, with sudo";
 

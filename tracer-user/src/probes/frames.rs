@@ -198,7 +198,7 @@ impl Frames {
                 return close(range, Ending::Returned, at, sink);
             }
             (Action::RangeEnded, _) => return self.ranges.end(hit.address, time_ns, sink),
-            (Action::Enter | Action::RangeRequested, _) => return sink.lost("unknown probe"),
+            _ => return sink.lost("unknown probe"),
         };
 
         thread.unwind(stack_pointer, Ending::Lost, at, sink);

@@ -21,6 +21,7 @@ pub enum Group {
     Submissions,
     RuntimeLaunches,
     Stalls,
+    Collectives,
 }
 
 impl Group {
@@ -38,6 +39,7 @@ impl Group {
             } => Self::RuntimeLaunches,
             Role::Call { .. } => Self::Submissions,
             Role::Stall { .. } => Self::Stalls,
+            Role::Collective(_) => Self::Collectives,
             Role::Span { .. } | Role::Other => Self::Ops,
         }
     }

@@ -1,5 +1,6 @@
 //! The eBPF half of a capture: plans sites, attaches to them, and reads their hits.
 
+mod collectives;
 mod frames;
 mod groups;
 mod multi;
@@ -14,17 +15,20 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use tracer_common::probe::{Cookie, Hit, Tag};
+use tracer_common::probe::{Action, Cookie, Hit, Tag};
 use tracer_store::Recorder;
-use tracer_store::event::HostEvent;
+use tracer_store::collectives::{Call, Course};
+use tracer_store::event::{HostEvent, Tid};
 use tracer_store::names::Names;
 use tracer_store::system::{Stall, SystemEvent};
 
+use self::collectives::Collectives;
 use self::frames::{Frames, Sink};
 use self::groups::{Group, Groups};
-use self::plan::{Plan, Scope};
+use self::plan::{Part, Plan, Role, Scope};
 use self::program::{Point, Program};
 use crate::clock::Clock;
+use crate::job::memory::Memory;
 use crate::job::{Job, Namespace};
 
 const LOSS_SOURCE: &str = "ebpf";
@@ -55,12 +59,14 @@ pub struct Wanted {
 struct Probed {
     group: Group,
     is_used: bool,
+    part: Option<Part>,
 }
 
 /// Dropping this removes every probe from the job.
 pub struct Probes {
     program: Program,
     frames: Frames,
+    collectives: Collectives,
     groups: Groups,
     /// By function number.
     functions: Vec<Probed>,
@@ -68,13 +74,15 @@ pub struct Probes {
     wanted: Wanted,
     /// Attaching and removing take time, so hits of operators and calls count from here.
     ops_from_ns: i64,
-    /// The same for the probes of stalls.
+    /// The same for the probes of stalls, and of collectives.
     stalls_from_ns: i64,
+    collectives_from_ns: i64,
     hits: u64,
     /// Dropped hits in all, and those before the latest hit that was read.
     dropped: u64,
     dropped_before: u64,
     latest_ns: i64,
+    latest_collective_ns: i64,
 }
 
 impl Probes {
@@ -82,16 +90,19 @@ impl Probes {
         Ok(Self {
             program: Program::load(force_single_links)?,
             frames: Frames::default(),
+            collectives: Collectives::default(),
             groups: Groups::default(),
             functions: Vec::new(),
             pid: 0,
             wanted: Wanted::default(),
             ops_from_ns: i64::MAX,
             stalls_from_ns: i64::MAX,
+            collectives_from_ns: i64::MAX,
             hits: 0,
             dropped: 0,
             dropped_before: 0,
             latest_ns: 0,
+            latest_collective_ns: 0,
         })
     }
 
@@ -125,6 +136,10 @@ impl Probes {
             self.functions.push(Probed {
                 group: Group::of(function),
                 is_used: false,
+                part: match role {
+                    Role::Collective(part) => Some(part),
+                    _ => None,
+                },
             });
             let sites = function.sites.iter().map(|site| Point {
                 file_offset: site.file_offset,
@@ -138,6 +153,8 @@ impl Probes {
             self.groups.add(group, Arc::clone(&file), sites);
         }
         self.pid = job.pid();
+        // Afresh, as the job may have replaced itself.
+        self.collectives.memory = Memory::open(self.pid).ok();
         self.apply()
     }
 
@@ -157,6 +174,36 @@ impl Probes {
         self.frames.forget_stalls();
         self.stalls_from_ns = if is_on { clock.now() } else { i64::MAX };
         self.apply()
+    }
+
+    /// The same for the probes of collectives.
+    pub fn watch_collectives(&mut self, is_on: bool, clock: &Clock) -> Result<()> {
+        self.collectives.take_running();
+        self.collectives_from_ns = if is_on { clock.now() } else { i64::MAX };
+        self.apply()
+    }
+
+    /// The collectives that gloo is in. Those of a job that hung before we came had no hit, and
+    /// show only on its threads' stacks. Call it when every hit has been read.
+    pub fn unfinished_collectives(&mut self, job: &Job, now_ns: i64) -> Vec<Call> {
+        const SILENCE_NS: i64 = 500_000_000;
+        let mut calls = self.collectives.take_running();
+        if !calls.is_empty() || now_ns - SILENCE_NS < self.collectives_from_ns.max(self.latest_collective_ns) {
+            return calls;
+        }
+        let algorithms = self.functions.iter().filter_map(|it| match it.part? {
+            Part::Gloo { operation, address, .. } => Some((operation, address)),
+            _ => None,
+        });
+        let (operations, addresses): (Vec<_>, Vec<_>) = algorithms.unzip();
+        let asleep = job.asleep_in("libtorch_cpu.so", &addresses).unwrap_or_default();
+        calls.extend(asleep.into_iter().map(|(tid, place)| Call {
+            tid: Tid(tid),
+            start_ns: self.collectives_from_ns.max(self.latest_collective_ns),
+            detail: operations[place].into(),
+            course: Course::Open,
+        }));
+        calls
     }
 
     /// Gives up the operators that are open, before their probes go.
@@ -182,6 +229,7 @@ impl Probes {
         let is_wanted = |group| match group {
             Group::Steps => true,
             Group::Stalls => self.stalls_from_ns != i64::MAX,
+            Group::Collectives => self.collectives_from_ns != i64::MAX,
             Group::Ops | Group::Syncs => ops,
             Group::Submissions => ops && launches,
             Group::RuntimeLaunches => ops && runtime_launches,
@@ -222,6 +270,7 @@ impl Probes {
             if hit.dropped > self.dropped_before {
                 self.dropped_before = hit.dropped;
                 self.frames.abandon(self.latest_ns, out);
+                self.collectives.take_running();
                 gap = Some(gap.as_ref().map_or(self.latest_ns, |gap| gap.start)..time_ns);
             }
             let Some(function) = self.functions.get_mut(hit.tag.function() as usize) else {
@@ -231,11 +280,22 @@ impl Probes {
             let from_ns = match function.group {
                 Group::Steps => 0,
                 Group::Stalls => self.stalls_from_ns,
+                Group::Collectives => self.collectives_from_ns,
                 _ => self.ops_from_ns,
             };
-            if time_ns >= from_ns {
-                self.frames.feed(&hit, time_ns, name, out);
-            }
+            let collective = match function.part {
+                _ if time_ns < from_ns => None,
+                Some(part) => {
+                    self.latest_collective_ns = time_ns;
+                    self.collectives.feed(part, &hit, time_ns, name)
+                }
+                None => {
+                    self.frames.feed(&hit, time_ns, name, out);
+                    let is_catch = hit.tag.action() == Some(Action::Catch);
+                    is_catch.then(|| self.collectives.catch(&hit, time_ns)).flatten()
+                }
+            };
+            collective.into_iter().for_each(|it| out.recorder.collective(it));
             self.latest_ns = time_ns;
         });
         let more = count == HITS_A_DRAIN;

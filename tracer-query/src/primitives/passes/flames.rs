@@ -11,7 +11,6 @@ use super::names::{Name, Names};
 use super::rank::{Rank, known, span};
 use super::sites::{self, Sites};
 use crate::export::Row;
-use crate::parts;
 use crate::summary::kernel_names::shorten;
 
 const KERNEL_COLUMNS: usize = 120;
@@ -25,7 +24,7 @@ pub(crate) fn of_cpu(trace: &Path, rank: i32, keeps: Keeps<'_>) -> Result<Flames
     const NUMBERS: [&str; 3] = ["step", "time_ns", "period_ns"];
     const TEXTS: [&str; 2] = ["stack", "native_stack"];
     let mut flames = Flames::new();
-    let rank = open(trace, rank, &[(Table::Samples, "time_ns")])?;
+    let rank = Rank::one(trace, rank, &[(Table::Samples, "time_ns")])?;
     rank.scan(Table::Samples, &[&NUMBERS[..], &TEXTS].concat(), |it| {
         let [steps, times, periods] = NUMBERS.map(|name| it.integers(name));
         let texts = TEXTS.map(|name| it.text(name));
@@ -47,7 +46,7 @@ pub(crate) fn of_cpu(trace: &Path, rank: i32, keeps: Keeps<'_>) -> Result<Flames
 pub(crate) fn of_gpu(trace: &Path, rank: i32, keeps: Keeps<'_>) -> Result<Flames> {
     const NUMBERS: [&str; 4] = ["call_id", "step", "start_ns", "dur_ns"];
     let work = [Table::Kernels, Table::Copies];
-    let rank = open(
+    let rank = Rank::one(
         trace,
         rank,
         &[sites::READS, &work.map(|it| (it, "start_ns"))].concat(),
@@ -119,15 +118,6 @@ fn paths_of_calls(rank: &Rank, names: &mut Names) -> Result<FxHashMap<i64, Name>
         }
     }
     Ok(paths)
-}
-
-fn open(trace: &Path, number: i32, tables: &[(Table, &str)]) -> Result<Rank> {
-    let mut rank = Rank::new(number);
-    for &(table, key) in tables {
-        let groups = parts::row_groups_of(trace, &[table], key, |it| it == number)?;
-        rank.groups.extend(groups);
-    }
-    Ok(rank)
 }
 
 fn as_frame(name: &str) -> String {

@@ -3,6 +3,7 @@
 //! In SQL these would be joins and windows over whole tables. A pass runs when a query first reads
 //! one of its tables, and its results are kept for as long as the engine.
 
+mod across;
 mod device;
 pub(crate) mod flames;
 mod host;
@@ -29,14 +30,16 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::datasource::memory::MemorySourceConfig;
-use datafusion::logical_expr::{Expr, TableType};
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use tracer_store::Table;
 
+use self::across::JointPass;
+pub(crate) use self::across::clock_offsets;
 use self::rank::Rank;
 use self::rows::Layout;
 use super::external;
-use crate::parts;
+use super::only_ranks::{self, OnlyRanks};
 
 /// About what a pass holds for each row that it reads.
 const BYTES_PER_ROW: usize = 24;
@@ -56,23 +59,19 @@ pub(super) fn tables(
     threads: usize,
     memory: usize,
 ) -> Vec<(&'static str, Arc<dyn TableProvider>)> {
+    let by_rank = [&device::PASS, &host::PASS, &memory::PASS, &idle::PIECES, &idle::TOTALS, &sites::PASS];
+    let joint = [&across::EACH, &across::TOTALS, &across::HANGS];
+    let passes = (by_rank.map(Kind::ByRank).into_iter()).chain(joint.map(Kind::Joint));
     let mut tables = Vec::<(_, Arc<dyn TableProvider>)>::new();
-    for pass in [
-        &device::PASS,
-        &host::PASS,
-        &memory::PASS,
-        &idle::PIECES,
-        &idle::TOTALS,
-        &sites::PASS,
-    ] {
+    for pass in passes {
         let results = Arc::new(Results {
             trace: trace.to_owned(),
             pass,
             threads,
             memory,
-            by_rank: Mutex::default(),
+            kept: Mutex::default(),
         });
-        for (index, layout) in pass.makes.iter().enumerate() {
+        for (index, layout) in pass.makes().iter().enumerate() {
             let results = Arc::clone(&results);
             tables.push((layout.name, Arc::new(Computed { results, index })));
         }
@@ -80,37 +79,53 @@ pub(super) fn tables(
     tables
 }
 
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    ByRank(&'static Pass),
+    Joint(&'static JointPass),
+}
+
+impl Kind {
+    fn makes(self) -> &'static [Layout] {
+        match self {
+            Self::ByRank(pass) => pass.makes,
+            Self::Joint(pass) => pass.makes,
+        }
+    }
+}
+
 #[derive(Debug)]
 struct Results {
     trace: PathBuf,
-    pass: &'static Pass,
+    pass: Kind,
     threads: usize,
     memory: usize,
-    by_rank: Mutex<Option<Vec<Vec<RecordBatch>>>>,
+    /// For each choice of ranks that has been asked for, the batches of each rank.
+    kept: Mutex<BTreeMap<OnlyRanks, Vec<Vec<RecordBatch>>>>,
 }
 
 impl Results {
-    fn table(&self, index: usize) -> Result<Vec<RecordBatch>> {
-        let mut kept = self.by_rank.lock().unwrap_or_else(PoisonError::into_inner);
-        let by_rank = match &mut *kept {
-            Some(by_rank) => by_rank,
-            None => kept.insert(self.compute()?),
-        };
-        Ok(by_rank.iter().map(|made| made[index].clone()).collect())
+    /// It may hold other ranks too.
+    fn table(&self, index: usize, mut ranks: OnlyRanks) -> Result<Vec<RecordBatch>> {
+        let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
+        if kept.contains_key(&OnlyRanks::ALL) || matches!(self.pass, Kind::Joint(_)) {
+            ranks = OnlyRanks::ALL;
+        }
+        if !kept.contains_key(&ranks) {
+            let made = match self.pass {
+                Kind::ByRank(pass) => self.compute(pass, &ranks)?,
+                Kind::Joint(pass) => (pass.run)(&self.trace)?,
+            };
+            kept.insert(ranks.clone(), made);
+        }
+        Ok(kept[&ranks].iter().map(|made| made[index].clone()).collect())
     }
 
-    fn compute(&self) -> Result<Vec<Vec<RecordBatch>>> {
-        let mut ranks = BTreeMap::new();
-        for &(table, key) in self.pass.reads {
-            for (rank, groups) in parts::by_rank(parts::row_groups(&self.trace, &[table], key)?) {
-                let all = ranks.entry(rank).or_insert_with(|| Rank::new(rank));
-                all.groups.extend(groups);
-            }
-        }
-        let ranks: Vec<Rank> = ranks.into_values().collect();
+    fn compute(&self, pass: &Pass, wanted: &OnlyRanks) -> Result<Vec<Vec<RecordBatch>>> {
+        let ranks = Rank::all(&self.trace, pass.reads, &|it| wanted.has(it))?;
         let largest = ranks.iter().map(Rank::rows).max().unwrap_or(0);
         let workers = (self.memory / (largest * BYTES_PER_ROW + 1)).clamp(1, self.threads);
-        let run = |ranks: &[Rank]| ranks.iter().map(self.pass.run).collect::<Result<Vec<_>>>();
+        let run = |ranks: &[Rank]| ranks.iter().map(pass.run).collect::<Result<Vec<_>>>();
         thread::scope(|scope| {
             let shares = ranks.chunks(ranks.len().div_ceil(workers).max(1));
             let running: Vec<_> = shares.map(|it| scope.spawn(move || run(it))).collect();
@@ -136,11 +151,15 @@ struct Computed {
 #[async_trait]
 impl TableProvider for Computed {
     fn schema(&self) -> SchemaRef {
-        self.results.pass.makes[self.index].schema()
+        self.results.pass.makes()[self.index].schema()
     }
 
     fn table_type(&self) -> TableType {
         TableType::Base
+    }
+
+    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> datafusion::error::Result<Vec<TableProviderFilterPushDown>> {
+        Ok(only_ranks::support(filters))
     }
 
     // Planning runs on the caller's thread, so a pass blocks none of the engine's own.
@@ -148,10 +167,10 @@ impl TableProvider for Computed {
         &self,
         _: &dyn Session,
         projection: Option<&Vec<usize>>,
-        _: &[Expr],
+        filters: &[Expr],
         _: Option<usize>,
     ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
-        let batches = self.results.table(self.index).map_err(external)?;
+        let batches = self.results.table(self.index, OnlyRanks::of(filters)).map_err(external)?;
         Ok(MemorySourceConfig::try_new_exec(
             &[batches],
             self.schema(),

@@ -1,12 +1,15 @@
 //! One rank's stored rows, as a pass sees them.
 
+use std::collections::BTreeMap;
+use std::path::Path;
+
 use anyhow::Result;
 use datafusion::arrow::array::{Array, Int64Array};
 use tracer_store::Table;
 use tracer_store::rows::Label;
 
 use super::intervals::{Span, Union};
-use crate::parts::{Columns, RowGroup, Text};
+use crate::parts::{self, Columns, RowGroup, Text};
 
 /// Holds every time of a trace.
 pub(super) const EVER: Span = 0..i64::MAX;
@@ -23,9 +26,26 @@ pub(super) struct Step {
 }
 
 impl Rank {
-    pub(super) fn new(rank: i32) -> Self {
+    fn new(rank: i32) -> Self {
         let groups = Vec::new();
         Self { rank, groups }
+    }
+
+    /// The `wanted` ranks that have rows in `tables`, each of which is listed by the column beside it.
+    pub(super) fn all(trace: &Path, tables: &[(Table, &str)], wanted: &dyn Fn(i32) -> bool) -> Result<Vec<Self>> {
+        let mut ranks = BTreeMap::new();
+        for &(table, key) in tables {
+            for (rank, groups) in parts::by_rank(parts::row_groups_of(trace, &[table], key, wanted)?) {
+                let all = ranks.entry(rank).or_insert_with(|| Self::new(rank));
+                all.groups.extend(groups);
+            }
+        }
+        Ok(ranks.into_values().collect())
+    }
+
+    pub(super) fn one(trace: &Path, rank: i32, tables: &[(Table, &str)]) -> Result<Self> {
+        let found = Self::all(trace, tables, &|it| it == rank)?.pop();
+        Ok(found.unwrap_or(Self::new(rank)))
     }
 
     pub(super) fn rows(&self) -> usize {

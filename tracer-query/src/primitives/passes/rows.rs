@@ -22,7 +22,8 @@ fn type_of(column: &str) -> DataType {
         "device" => DataType::Int32,
         "kind" | "name" | "input_shapes" | "op" | "outer_op" | "call" => DataType::Utf8View,
         "cause" | "detail" | "basis" | "source_line" | "module" | "stack" => DataType::Utf8View,
-        "flops" | "timed_flops" => DataType::Float64,
+        "backend" | "state" => DataType::Utf8View,
+        "flops" | "timed_flops" | "bus_bytes" => DataType::Float64,
         _ if column.starts_with("mean_") => DataType::Float64,
         _ => DataType::Int64,
     }

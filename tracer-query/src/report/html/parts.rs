@@ -126,6 +126,8 @@ pub(super) fn ranks(report: &Report) -> Markup {
     };
     html! {
         @if !devices.is_empty() { (card(&title, chart::bars(&Vec::from_iter(bars)))) }
+        (table::card(&report.straggler_table()))
+        (table::card(&report.collective_table()))
         (table::card(&report.rank_table()))
         (table::card(&report.device_table()))
         @if report.rank_count() <= 1 {

@@ -162,6 +162,8 @@ fn communication(basis: &Basis<'_>) -> Finding {
         .collect();
     let total_ns: i64 = ranks.iter().map(|(ns, _)| ns).sum();
     match ranks.iter().min() {
+        // Matched collectives tell better.
+        _ if !report.stragglers.rows.is_empty() => {}
         Some(&(least_ns, rank)) if ranks.len() > 1 && least_ns > 0 => {
             let waiting = share * (1.0 - ratio(least_ns * ranks.len() as i64, total_ns));
             if waiting >= NOTABLE {

@@ -7,6 +7,7 @@ mod cpu;
 mod device;
 mod host;
 mod inspect;
+mod peers;
 #[cfg(test)]
 mod tests;
 
@@ -32,6 +33,10 @@ const LEAST_STEPS: i64 = 3;
 pub enum Bound {
     Compute,
     Communication,
+    /// The other ranks wait for one.
+    Straggler,
+    /// A collective does not end.
+    Hang,
     Copies,
     /// The devices of one process take turns.
     Turns,
@@ -88,13 +93,17 @@ impl Verdict {
             Some(basis) => Self::of_device(&basis),
             None => cpu::verdict(report),
         };
+        match peers::hang(report) {
+            Some(hang) => verdict = hang,
+            None => peers::add_stragglers(report, &mut verdict),
+        }
         if !report.complete {
             let note = "The capture is still running or was cut short, so its end is missing.";
             verdict.caveats.push(note.to_owned());
         }
         let stake = |advice: &Advice| advice.share.unwrap_or(0.0);
         verdict.advice.sort_by(|a, b| stake(b).total_cmp(&stake(a)));
-        verdict.hottest_kernel = Inspection::of(report);
+        verdict.hottest_kernel = Inspection::of(report).filter(|_| verdict.bound != Bound::Hang);
         verdict
     }
 

@@ -1,6 +1,7 @@
 //! Decides where a library is probed. This is a pure function of the library's bytes.
 
 mod cleanup;
+mod collectives;
 mod cuda;
 mod planner;
 mod python;
@@ -11,6 +12,7 @@ use tracer_common::probe::{Action, Condition};
 use tracer_store::event::{CallClass, SpanKind};
 use tracer_store::system::StallCause;
 
+pub use self::collectives::{Members, Part};
 pub use self::planner::plan;
 
 /// How much to probe.
@@ -45,6 +47,7 @@ pub enum Role<Name> {
         cause: StallCause,
         detail: Option<&'static str>,
     },
+    Collective(Part),
     /// Its hits say all that there is to know.
     Other,
 }
@@ -66,6 +69,7 @@ impl<Name> Role<Name> {
                 name: map(name),
             },
             Self::Stall { cause, detail } => Role::Stall { cause, detail },
+            Self::Collective(part) => Role::Collective(part),
             Self::Other => Role::Other,
         }
     }

@@ -9,6 +9,7 @@ use tracer_store::event::{BACKWARD, SpanKind};
 use tracer_store::system::StallCause;
 
 use super::cleanup::Cleanups;
+use super::collectives::{self, Gloo, Members, Part};
 use super::sites::{Body, Keep};
 use super::torch::Target;
 use super::{Brief, Function, Plan, Role, Scope, Site, cuda, python, sites, torch};
@@ -39,6 +40,7 @@ pub fn plan(file: &File, kind: LibraryKind, brief: &Brief) -> Result<Plan> {
         LibraryKind::Nvtx => planner.nvtx()?,
         LibraryKind::CudaRuntime => planner.cuda(false)?,
         LibraryKind::CudaDriver => planner.cuda(true)?,
+        LibraryKind::Nccl => gaps = planner.nccl()?,
         LibraryKind::CxxRuntime => planner.catches()?,
     }
     if let Some(example) = planner.failed.first() {
@@ -105,6 +107,7 @@ impl Planner<'_> {
     fn torch(&mut self) -> Result<Vec<String>> {
         let targets = self.torch_targets()?;
         let mut ends_ranges = false;
+        let is_virtual = (targets.iter()).any(|it| it.0 == Target::Gloo(Gloo::DeletingDestructor));
         for (target, extent) in &targets {
             let Some(body) = self.body(*extent) else {
                 continue;
@@ -131,6 +134,7 @@ impl Planner<'_> {
                     let (cause, detail) = (StallCause::Io, Some("torch.save"));
                     self.add(Role::Stall { cause, detail }, "torch.save", sites);
                 }
+                Target::Gloo(function) => self.gloo(*function, &body, *extent, is_virtual),
                 Target::RangeStart | Target::AnyRangeEnd => {}
             }
         }
@@ -218,6 +222,46 @@ impl Planner<'_> {
             }
         }
         Ok(())
+    }
+
+    fn gloo(&mut self, function: Gloo, body: &Body, extent: Extent, is_virtual: bool) {
+        let entry = body.entry(Keep::StackAndArguments);
+        let (part, sites) = match function {
+            _ if self.scope == Scope::Common => return,
+            Gloo::DeletingDestructor => return,
+            Gloo::Buffer => (Part::GlooBuffer, self.locate(entry, Action::EnterWithArguments)),
+            Gloo::Slot => (Part::GlooSlot, self.locate(entry, Action::EnterWithArguments)),
+            Gloo::Algorithm(operation) => {
+                let rank_at = if is_virtual { 8 } else { 0 };
+                let members = Members { rank_at, size_at: rank_at + 4 };
+                let part = Part::Gloo { operation, members, address: extent.address };
+                let exits = self.locate(body.returns(), Action::Exit);
+                let sites = exits.zip(self.locate(entry, Action::EnterWithPointee));
+                (part, sites.map(|(exits, entry)| [exits, entry].concat()))
+            }
+        };
+        self.add(Role::Collective(part), "gloo's collectives", sites);
+    }
+
+    /// Returns the plan's gaps.
+    fn nccl(&mut self) -> Result<Vec<String>> {
+        let mut field = |name| Ok::<_, anyhow::Error>(self.export(name)?.and_then(|it| collectives::field_given_by(&it)));
+        let members = field("ncclCommUserRank")?.zip(field("ncclCommCount")?);
+        let members = members.map(|(rank_at, size_at)| Members { rank_at, size_at });
+        let mut parts = Vec::new();
+        self.elf.for_each_function(|symbol, extent| {
+            let part = collectives::of_nccl(symbol, members);
+            parts.extend(part.map(|it| (String::from_utf8_lossy(symbol).into_owned(), it, extent)));
+        })?;
+        for (name, part, extent) in parts {
+            if let Some(body) = self.body(extent).filter(|_| self.scope == Scope::Everything) {
+                let site = body.entry(Keep::StackAndAllArguments);
+                let sites = self.locate(site, Action::EnterWithArguments);
+                self.add(Role::Collective(part), &name, sites);
+            }
+        }
+        let gap = "this NCCL's communicators cannot be read, so collectives lack their group's size";
+        Ok(Vec::from_iter(members.is_none().then(|| gap.to_owned())))
     }
 
     fn catches(&mut self) -> Result<()> {
@@ -350,7 +394,7 @@ impl Planner<'_> {
                 [BACKWARD, "aten::_amp_update_scale_"].contains(&&**name)
                     || self.step_on == Some(name)
             }
-            (Role::Call { .. } | Role::Stall { .. }, _) => false,
+            (Role::Call { .. } | Role::Stall { .. } | Role::Collective(_), _) => false,
             (_, Some(Action::EnterBoxedFirst | Action::EnterBoxedSecond)) => {
                 self.step_on.is_some_and(|name| name.contains("::"))
             }

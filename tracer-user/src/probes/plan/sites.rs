@@ -22,7 +22,9 @@ pub struct Site {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Keep {
     Nothing,
+    /// The first three.
     StackAndArguments,
+    StackAndAllArguments,
 }
 
 /// A disassembled function.
@@ -59,11 +61,16 @@ impl Body {
                 return Some(site(instruction, Condition::ALWAYS));
             }
             let clobbers = info.info(instruction).used_registers().iter().any(|used| {
-                let kept = [Register::RSP, Register::RDI, Register::RSI, Register::RDX];
+                use Register::{R8, R9, RCX, RDI, RDX, RSI, RSP};
+                let kept: &[_] = match keep {
+                    Keep::Nothing => &[],
+                    Keep::StackAndArguments => &[RSP, RDI, RSI, RDX],
+                    Keep::StackAndAllArguments => &[RSP, RDI, RSI, RDX, RCX, R8, R9],
+                };
                 kept.contains(&used.register().full_register()) && used.access() != OpAccess::Read
             });
             let straight = instruction.flow_control() == FlowControl::Next;
-            if !straight || clobbers && keep == Keep::StackAndArguments {
+            if !straight || clobbers {
                 break;
             }
         }

@@ -3,6 +3,7 @@
 use iced_x86::Mnemonic;
 use tracer_common::probe::Action;
 
+use super::collectives::{self, Gloo};
 use super::sites::Body;
 use crate::elf::Elf;
 
@@ -30,6 +31,7 @@ pub enum Target {
     AnyRangeEnd,
     /// Where `torch.save` checksums and writes a tensor.
     Save,
+    Gloo(Gloo),
 }
 
 pub fn recognise(symbol: &[u8]) -> Option<Target> {
@@ -45,6 +47,9 @@ pub fn recognise(symbol: &[u8]) -> Option<Target> {
         let name = kernel.strip_suffix("CPU").or(kernel.strip_suffix("CUDA"))?;
         let name = format!("c10d::{name}");
         return Some(Target::Collective { name });
+    }
+    if let Some(function) = collectives::of_gloo(symbol) {
+        return Some(Target::Gloo(function));
     }
     if symbol.starts_with(b"_ZNK3c1010Dispatcher9callBoxedE") {
         // The `.isra` copies have dropped the unused `this`.

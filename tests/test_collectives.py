@@ -1,0 +1,175 @@
+"""NCCL's calls and kernels, and the collectives of other profilers' files."""
+
+import gzip
+import json
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from harness import gpu, job, samples, systrace
+from harness.reports import report
+from harness.trace import Trace, during, times
+
+ITERATIONS = 5
+# Each call's name and bytes, and the start of its kernel's name.
+CALLS = Counter(
+    [
+        ("all_reduce", 12, "AllReduce"),
+        ("all_gather", 160, "AllGather"),
+        ("reduce_scatter", 160, "ReduceScatter"),
+        ("reduce", 160, "Reduce"),
+        ("broadcast", 40, "Broadcast"),
+        ("send", 40, "SendRecv"),
+        ("recv", 160, "SendRecv"),
+    ]
+)
+
+
+@pytest.fixture(scope="module")
+def nccl_job(python):
+    """On the simulator for that release's own CUDA wheels."""
+    if not list(Path(python).parents[1].glob("lib/*/site-packages/nvidia/cu13")):
+        pytest.skip("the simulated GPU needs CUDA 13")
+    with job.start(python, wrapper=[python, gpu.simgpu.__file__, "--"]) as running:
+        running.load("device.collectives")
+        yield running
+
+
+@pytest.mark.parametrize("level", ["standard", "full"])
+def test_each_call_has_its_bytes_its_group_and_its_kernel(nccl_job, trace, level):
+    log = systrace.record(nccl_job, trace, ITERATIONS, "--level", level)
+    rows = trace.rows(f"""
+        SELECT c.name, bytes, split_part(split_part(k.name, '(', 1), '_', 2) AS kernel
+        FROM collectives c JOIN kernels k ON k.call_id = c.call_id
+        WHERE {during(log, "called_ns")} AND k.start_ns = c.start_ns AND k.dur_ns = c.dur_ns""")
+    assert Counter(rows) == times(ITERATIONS, CALLS)
+    assert trace.count(f"collectives WHERE {during(log)}") == ITERATIONS * CALLS.total()
+    groups = "SELECT DISTINCT backend, group_rank, group_size, status FROM collectives"
+    assert trace.rows(f"{groups} WHERE {during(log)}") == [("nccl", 1, 4, "ok")]
+    # The simulator's kernels take 2 µs. A group's calls are one collective.
+    rates = f"SELECT DISTINCT name, bus_bytes_per_s FROM collective_waits WHERE {during(log)}"
+    moved = {"all_reduce": 18, "all_gather": 120, "reduce_scatter": 120}
+    moved |= {"reduce": 160, "broadcast": 40, "send_recv": 160}
+    assert dict(trace.rows(rates)) == pytest.approx({name: it / 2e-6 for name, it in moved.items()})
+    assert trace.losses() == []
+
+
+def test_without_probes_a_kernel_still_makes_a_row(nccl_job, trace):
+    log = systrace.record(nccl_job, trace, ITERATIONS, "--level", "minimal")
+    names = Counter(trace.column(f"SELECT name FROM collectives WHERE {during(log)}"))
+    expected = Counter(name for name, *_ in CALLS if name not in ("send", "recv"))
+    assert names == times(ITERATIONS, expected + Counter(["send_recv"]))
+
+
+def test_without_cupti_a_call_has_no_end_and_is_no_hang(nccl_job, trace):
+    nccl_job.spin(0.01)
+    with systrace.attach(nccl_job.pid, trace, "--no-inject", "--duration", "1.5s") as capture:
+        capture.wait()
+    assert trace.rows("SELECT DISTINCT status, dur_ns FROM collectives") == [("lost", None)]
+    assert trace.count("hangs") == 0
+
+
+def test_a_kernel_that_never_ends_is_a_hang(trace):
+    with job.start(env=gpu.environment(SIMGPU_KERNEL_NS=str(10**12))) as running:
+        running.load("device.one_collective")
+        with systrace.attach(running.pid, trace, "--duration", "2s") as capture:
+            running.run(1)
+            capture.wait()
+    assert trace.rows("SELECT entered, name, group_size FROM hangs") == [(True, "all_reduce", 4)]
+    assert "lacks at least 3" in report(trace.path)["verdict"]["caveats"][0]
+
+
+@pytest.fixture(scope="module")
+def dlrm():
+    folder = samples.real("v100-dlrm-8rank")
+    return [json.loads(gzip.decompress(it.read_bytes())) for it in sorted(folder.iterdir())]
+
+
+def nccl_kernels(file):
+    kernels = [it for it in file["traceEvents"] if it["name"].startswith("ncclKernel")]
+    return sorted(kernels, key=lambda it: it["ts"])
+
+
+def write_ranks(folder, files, ahead_us=None):
+    folder.mkdir()
+    for rank, file in enumerate(files):
+        shift = (ahead_us or {}).get(rank, 0)
+        events = [it | {"ts": it["ts"] + shift} if "ts" in it else it for it in file["traceEvents"]]
+        (folder / f"rank{rank}.json").write_text(json.dumps(file | {"traceEvents": events}))
+    return Trace(folder.parent, folder.name)
+
+
+def test_a_real_job_gets_each_ranks_wait(dlrm):
+    trace = Trace(samples.real(""), "v100-dlrm-8rank")
+    # Each rank has the same eight kernels, on one stream, so their order matches them.
+    starts = [[it["ts"] for it in nccl_kernels(file)] for file in dlrm]
+    lasts = [max(each) for each in zip(*starts, strict=True)]
+    waits = [1000 * (sum(lasts) - sum(own)) for own in starts]
+    assert trace.column("SELECT wait_ns FROM stragglers ORDER BY rank") == waits
+    assert trace.column("SELECT offset_ns FROM clock_offsets") == [0] * 8
+    found = report(trace.path)
+    assert len(found["ranks"]["rows"]) == 8
+    assert found["stragglers"]["rows"][0]["rank"] == 7
+    totals = {it["name"]: it for it in found["collectives"]}
+    assert {name: it["calls"] for name, it in totals.items()} == {"all_to_all": 40, "all_reduce": 24}
+    assert all(it["bus_bytes_per_s"] > 0 for it in totals.values())
+
+
+@pytest.mark.parametrize(("rank", "ahead_us"), [(3, 5000), (0, -5000)])
+def test_a_planted_clock_offset_is_recovered_and_applied(dlrm, tmp_path, rank, ahead_us):
+    true = write_ranks(tmp_path / "true", dlrm)
+    skewed = write_ranks(tmp_path / "skewed", dlrm, {rank: ahead_us})
+    offsets = skewed.column("SELECT offset_ns FROM clock_offsets ORDER BY rank")
+    print(offsets)
+    planted = [1000 * ahead_us * ((it == rank) - (rank == 0)) for it in range(8)]
+    assert offsets == pytest.approx(planted, abs=100_000)
+    delays = "SELECT delay_ns FROM stragglers ORDER BY rank"
+    assert skewed.column(delays) == pytest.approx(true.column(delays), abs=100_000)
+    assert "were corrected" in systrace.output("report", skewed.path)
+
+    exported = json.loads(systrace.output("export", skewed.path, "-o", "-"))
+    ends = sorted(it["ts"] + it["dur"] for it in nccl_kernels(exported))
+    assert all(ends[first + 7] - ends[first] < 100 for first in range(0, 64, 8))
+
+
+def test_a_real_kernels_arguments_give_its_bytes_and_group():
+    path = samples.real("a100-ddp-nccl-rank0.json.gz")
+    kernels = nccl_kernels(json.loads(gzip.decompress(path.read_bytes())))
+    sizes = {"Float": 4, "Long": 8}
+    expected = [(it["args"]["In msg nelems"] * sizes[it["args"]["dtype"]], 2) for it in kernels]
+    found = "SELECT bytes, group_size FROM collectives ORDER BY start_ns"
+    assert Trace(path.parent, path.name).rows(found) == expected
+
+
+def test_groups_that_run_side_by_side_are_kept_apart(tmp_path):
+    """Pairs 0-1 and 2-3, whose traces begin at different collectives. Rank 1 is 300 µs late."""
+    chance, files = random.Random(1), [[] for _ in range(4)]
+    for pair in (0, 2):
+        end = 1_700_000_000_000_000
+        for number in range(40):
+            end += chance.randrange(1500, 2500)
+            for rank in (pair, pair + 1):
+                length = 100 if rank == 1 else 400
+                args = {"Collective name": "allreduce", "Group size": 2, "device": 0, "stream": 7}
+                event = {"ph": "X", "cat": "kernel", "name": "ncclKernel_AllReduce", "pid": 0}
+                event |= {"tid": 7, "ts": end - length, "dur": length}
+                if number >= rank:
+                    files[rank].append(event | {"args": args | {"Process Group Name": str(pair)}})
+    trace = write_ranks(tmp_path / "ranks", [{"traceEvents": it} for it in files])
+    found = trace.rows("SELECT collectives, delay_ns, wait_ns FROM stragglers ORDER BY rank")
+    assert found == [(39, 0, 39 * 300_000), (39, 39 * 300_000, 0), (37, 0, 0), (37, 0, 0)]
+
+
+def test_a_query_on_one_rank_reads_only_its_files(tmp_path):
+    trace = Trace(tmp_path)
+    systrace.output("import", samples.real("v100-dlrm-8rank"), "-o", trace.path)
+    views = ["kernels", "step_breakdown", "operators", "gpu_idle", "gpu_busy", "kernel_totals"]
+    queries = [f"SELECT count(*) FROM {it} WHERE rank = 3" for it in views]
+    before = list(map(trace.value, queries))
+    for part in trace.path.rglob("*.parquet"):
+        if part.parent.name != "rank=3":
+            part.write_bytes(b"not Parquet")
+    assert list(map(trace.value, queries)) == before and all(before)
+    with pytest.raises(AssertionError, match="rank="):
+        trace.count("kernels")

@@ -1,0 +1,194 @@
+//! Passes over all ranks at once: whose clock is off, who waits for whom, and who hangs.
+
+mod clocks;
+mod hangs;
+mod matching;
+mod shares;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::Result;
+use datafusion::arrow::array::RecordBatch;
+use tracer_store::collectives::{Backend, Operation};
+use tracer_store::rows::Label;
+
+pub(super) use self::hangs::HANGS;
+use self::matching::Meeting;
+use self::shares::{Member, Share};
+use super::intervals::Union;
+use super::rows::{Layout, Rows};
+
+/// Gives a batch of each of `makes` for each rank.
+#[derive(Debug)]
+pub(super) struct JointPass {
+    pub(super) makes: &'static [Layout],
+    pub(super) run: fn(&Path) -> Result<Vec<Vec<RecordBatch>>>,
+}
+
+/// A report needs only the totals, so the rows of each collective are a pass of their own.
+pub(super) static EACH: JointPass = JointPass {
+    makes: &[Layout {
+        name: "matched_collectives",
+        columns: "name backend step start_ns dur_ns bytes instance ranks wait_ns late_ns bus_bytes",
+    }],
+    run: each,
+};
+
+pub(super) static TOTALS: JointPass = JointPass {
+    makes: &[
+        Layout {
+            name: "clock_fits",
+            columns: "offset_ns error_ns matches",
+        },
+        Layout {
+            name: "rank_delays",
+            columns: "matched last steps span_ns wait_ns delay_ns",
+        },
+        Layout {
+            name: "collective_groups",
+            columns: "name backend calls total_ns wait_ns bytes moving_ns bus_bytes",
+        },
+    ],
+    run: totals,
+};
+
+/// For each rank whose clock is ahead of the first rank's, or behind it, by how much.
+pub(crate) fn clock_offsets(trace: &Path) -> Result<BTreeMap<i32, i64>> {
+    let mut members = shares::members(trace)?;
+    if members.iter().all(|it| it.clock == members[0].clock) {
+        return Ok(BTreeMap::new());
+    }
+    shares::read(trace, &mut members)?;
+    let fits = members.iter().zip(clocks::fit(&members));
+    let offsets = fits.filter_map(|(member, fit)| Some((member.rank, fit?.offset_ns)));
+    Ok(offsets.filter(|it| it.1 != 0).collect())
+}
+
+/// A rank with its shares on the common clock, and the meeting that each was part of.
+struct Aligned {
+    member: Member,
+    fit: Option<clocks::Fit>,
+    meetings: Vec<Option<Meeting>>,
+}
+
+fn align(trace: &Path) -> Result<Vec<Aligned>> {
+    let mut members = shares::members(trace)?;
+    shares::read(trace, &mut members)?;
+    let fits = clocks::fit(&members);
+    for (member, fit) in members.iter_mut().zip(&fits) {
+        let offset_ns = fit.map_or(0, |it| it.offset_ns);
+        for Share { times, .. } in &mut member.shares {
+            *times = times.start - offset_ns..times.end - offset_ns;
+        }
+    }
+    let meetings = matching::meetings(&members);
+    let all = members.into_iter().zip(fits).zip(meetings);
+    Ok(all.map(|((member, fit), meetings)| Aligned { member, fit, meetings }).collect())
+}
+
+fn each(trace: &Path) -> Result<Vec<Vec<RecordBatch>>> {
+    let of_rank = |it: Aligned| {
+        let mut rows = Rows::new(&EACH.makes[0]);
+        for (share, &meeting) in it.member.shares.iter().zip(&it.meetings) {
+            let times = &share.times;
+            rows.text(text(share.kind.operation))
+                .text(text(share.kind.backend))
+                .integers([share.step, Some(times.start), Some(times.end - times.start), share.bytes])
+                .integers([meeting.map(|it| it.instance), meeting.map(|it| it.ranks)])
+                .integers([meeting.map(|it| it.wait_ns), meeting.map(|it| it.late_ns)])
+                .float(bus_bytes(share, meeting));
+        }
+        Ok(vec![rows.finish(it.member.rank)?])
+    };
+    align(trace)?.into_iter().map(of_rank).collect()
+}
+
+fn totals(trace: &Path) -> Result<Vec<Vec<RecordBatch>>> {
+    let of_rank = |it: Aligned| {
+        let mut fits = Rows::new(&TOTALS.makes[0]);
+        fits.integers([it.fit.map(|it| it.offset_ns), it.fit.map(|it| it.error_ns)]);
+        fits.integers([it.fit.map_or(0, |it| it.matches)]);
+        let tables = [fits, delays(&it), groups(&it)].into_iter();
+        tables.map(|rows| rows.finish(it.member.rank)).collect()
+    };
+    align(trace)?.into_iter().map(of_rank).collect()
+}
+
+/// Collectives may run side by side, so times are unions.
+fn delays(rank: &Aligned) -> Rows {
+    let (mut waits, mut delays, mut steps) = (Union::default(), Union::default(), BTreeSet::new());
+    let (mut matched, mut last, mut first_ns, mut end_ns) = (0, 0, i64::MAX, 0);
+    for (share, meeting) in rank.member.shares.iter().zip(&rank.meetings) {
+        let (Some(meeting), start_ns) = (meeting, share.times.start) else {
+            continue;
+        };
+        waits.add(start_ns..start_ns + meeting.wait_ns);
+        delays.add(start_ns - meeting.late_ns..start_ns);
+        steps.extend(share.step);
+        (matched, last) = (matched + 1, last + i64::from(meeting.is_last));
+        (first_ns, end_ns) = (first_ns.min(start_ns - meeting.late_ns), end_ns.max(share.times.end));
+    }
+    let mut rows = Rows::new(&TOTALS.makes[1]);
+    if matched > 0 {
+        let length = |it: Union| it.finish().iter().map(|it| it.end - it.start).sum::<i64>();
+        rows.integers([matched, last, steps.len() as i64, end_ns - first_ns]);
+        rows.integers([length(waits), length(delays)]);
+    }
+    rows
+}
+
+fn groups(rank: &Aligned) -> Rows {
+    #[derive(Default)]
+    struct Total {
+        calls: i64,
+        total_ns: i64,
+        wait_ns: Option<i64>,
+        bytes: Option<i64>,
+        /// Of those with bus bytes, less their waits.
+        moving_ns: i64,
+        bus_bytes: f64,
+    }
+    let add = |sum: &mut Option<i64>, more: Option<i64>| {
+        *sum = more.map(|it| it.saturating_add(sum.unwrap_or(0))).or(*sum);
+    };
+    let mut totals = BTreeMap::<(Operation, Backend), Total>::new();
+    for (share, &meeting) in rank.member.shares.iter().zip(&rank.meetings) {
+        let total = totals.entry((share.kind.operation, share.kind.backend)).or_default();
+        let (dur_ns, wait_ns) = (share.times.end - share.times.start, meeting.map(|it| it.wait_ns));
+        (total.calls, total.total_ns) = (total.calls + 1, total.total_ns + dur_ns);
+        add(&mut total.wait_ns, wait_ns);
+        add(&mut total.bytes, share.bytes);
+        if let Some(bytes) = bus_bytes(share, meeting) {
+            total.bus_bytes += bytes;
+            total.moving_ns += dur_ns - wait_ns.unwrap_or(0);
+        }
+    }
+    let mut rows = Rows::new(&TOTALS.makes[2]);
+    for ((operation, backend), it) in totals {
+        rows.text(text(operation))
+            .text(text(backend))
+            .integers([Some(it.calls), Some(it.total_ns), it.wait_ns, it.bytes, Some(it.moving_ns)])
+            .float(Some(it.bus_bytes));
+    }
+    rows
+}
+
+/// What each link must carry, as nccl-tests counts it. So its rate can be held against the hardware's.
+fn bus_bytes(share: &Share, meeting: Option<Meeting>) -> Option<f64> {
+    use Operation::*;
+    let ranks = share.kind.size.or(meeting.map(|it| it.ranks)).map(|it| it as f64);
+    let factor = match share.kind.operation {
+        AllReduce => 2.0 * (ranks? - 1.0) / ranks?,
+        AllGather | ReduceScatter | AllToAll | Gather | Scatter => (ranks? - 1.0) / ranks?,
+        Broadcast | Reduce | Send | Recv | SendRecv => 1.0,
+        Barrier | Unknown => return None,
+    };
+    // Only the start of another back end's collective is seen.
+    let bytes = share.bytes.filter(|_| share.kind.backend != Backend::C10d)?;
+    Some(factor * bytes as f64)
+}
+
+fn text<L: Label>(label: L) -> &'static str {
+    L::TEXTS[label.index()]
+}

@@ -1,0 +1,159 @@
+//! Each rank's part in each collective that has ended.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Result;
+use tracer_store::Table;
+use tracer_store::collectives::{Backend, Operation};
+
+use super::super::intervals::Span;
+use super::super::rank::{Rank, known, labels, span};
+use crate::parts::Columns;
+
+/// What is the same on every rank of one collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Kind {
+    pub backend: Backend,
+    pub operation: Operation,
+    pub size: Option<i64>,
+    pub sequence: Option<i64>,
+    /// Only an import names its groups alike on all ranks.
+    pub group: Option<i64>,
+    pub bytes: Option<i64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Share {
+    pub kind: Kind,
+    pub times: Span,
+    pub step: Option<i64>,
+    pub bytes: Option<i64>,
+    pub group_rank: Option<i64>,
+}
+
+/// Ranks with equal ones have the same time.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Clock {
+    Host(String),
+    /// Each of another profiler's files has converted its times by itself.
+    Own(i32),
+}
+
+pub struct Member {
+    pub rank: i32,
+    pub clock: Clock,
+    /// Of its last process.
+    pub pid: i64,
+    pub end_ns: Option<i64>,
+    /// In order of end.
+    pub shares: Vec<Share>,
+}
+
+impl Share {
+    /// Whether no rank can end it before all have begun it, so that all end it together.
+    pub fn is_symmetric(&self) -> bool {
+        use Operation::*;
+        let is_rooted = matches!(self.kind.operation, Broadcast | Reduce | Gather | Scatter | Send | Recv);
+        !is_rooted && self.kind.backend != Backend::C10d
+    }
+}
+
+/// In order of rank, and as yet without shares.
+pub fn members(trace: &Path) -> Result<Vec<Member>> {
+    let mut members = Vec::new();
+    for rank in Rank::all(trace, &[(Table::Processes, "start_ns")], &|_| true)? {
+        let mut latest = BTreeMap::new();
+        rank.scan(Table::Processes, &["pid", "host", "tool", "start_ns", "end_ns"], |it| {
+            let [pids, starts, ends] = ["pid", "start_ns", "end_ns"].map(|name| it.integers(name));
+            let (hosts, tools) = (it.text("host"), it.text("tool"));
+            for row in 0..it.len() {
+                let member = Member {
+                    rank: rank.rank,
+                    clock: match tools.get(row) {
+                        "systrace" => Clock::Host(hosts.get(row).to_owned()),
+                        _ => Clock::Own(rank.rank),
+                    },
+                    pid: pids.value(row),
+                    end_ns: known(&ends, row),
+                    shares: Vec::new(),
+                };
+                latest.insert(known(&starts, row), member);
+            }
+        })?;
+        members.extend(latest.into_values().next_back());
+    }
+    Ok(members)
+}
+
+pub fn read(trace: &Path, members: &mut [Member]) -> Result<()> {
+    for rank in Rank::all(trace, &[(Table::Collectives, "start_ns")], &|_| true)? {
+        let Ok(place) = members.binary_search_by_key(&rank.rank, |it| it.rank) else {
+            continue;
+        };
+        let member = &mut members[place];
+        let names_groups = matches!(member.clock, Clock::Own(_));
+        let mut rows = Vec::new();
+        let wanted = [&NUMBERS[..], &["name", "backend", "status"]].concat();
+        rank.scan(Table::Collectives, &wanted, |it| decode(it, names_groups, &mut rows))?;
+        let is_one_kernel = |a: &Row, b: &Row| a.0.is_some() && a.0 == b.0 && a.1.times == b.1.times;
+        member.shares = rows.chunk_by(is_one_kernel).map(merged).collect();
+        member.shares.sort_by_key(|it| it.times.end);
+    }
+    Ok(())
+}
+
+/// With the id of its launch.
+type Row = (Option<i64>, Share);
+
+#[rustfmt::skip]
+const NUMBERS: [&str; 9] = [
+    "start_ns", "dur_ns", "step", "bytes", "call_id", "communicator", "group_size", "group_rank",
+    "sequence",
+];
+
+fn decode(columns: &Columns, names_groups: bool, rows: &mut Vec<Row>) {
+    let [starts, durations, steps, bytes, calls, groups, sizes, places, sequences] =
+        NUMBERS.map(|name| columns.integers(name));
+    let [names, backends, statuses] = ["name", "backend", "status"].map(|it| columns.text(it));
+    let (operations, backend_of) = (labels(&names), labels(&backends));
+    for row in (0..columns.len()).filter(|&row| statuses.get(row) == "ok" && backends.has(row)) {
+        let Some((dur_ns, backend)) = known(&durations, row).zip(backend_of[backends.key(row)]) else {
+            continue;
+        };
+        let share = Share {
+            kind: Kind {
+                backend,
+                operation: operations[names.key(row)].unwrap_or_default(),
+                size: known(&sizes, row),
+                sequence: known(&sequences, row),
+                group: known(&groups, row).filter(|_| names_groups),
+                bytes: None,
+            },
+            times: span(starts.value(row), dur_ns),
+            step: known(&steps, row),
+            bytes: known(&bytes, row),
+            group_rank: known(&places, row),
+        };
+        rows.push((known(&calls, row), share));
+    }
+}
+
+/// The calls of a group are one kernel, and so one collective.
+fn merged(calls: &[Row]) -> Share {
+    use Operation::*;
+    let mut share = calls[0].1.clone();
+    let of = |wanted| calls.iter().map(|it| &it.1).filter(move |it| it.kind.operation == wanted);
+    let sum = |wanted| of(wanted).try_fold(0i64, |sum, it| sum.checked_add(it.bytes?));
+    let (sends, receives) = (of(Send).count(), of(Recv).count());
+    (share.kind.operation, share.bytes) = match share.kind.operation {
+        only if of(only).count() == calls.len() => (only, sum(only)),
+        _ if sends + receives < calls.len() => (Unknown, None),
+        // PyTorch spells an all-to-all as a send and a receive for each peer.
+        _ if share.kind.size == Some(sends.min(receives) as i64) => (AllToAll, sum(Send).max(sum(Recv))),
+        _ => (SendRecv, sum(Send).max(sum(Recv))),
+    };
+    let is_even = matches!(share.kind.operation, AllReduce | Broadcast | Reduce);
+    share.kind.bytes = share.bytes.filter(|_| is_even && share.kind.sequence.is_none());
+    share
+}

@@ -1,0 +1,105 @@
+//! Verdicts on a job that hangs, or that waits for some of its ranks.
+
+use super::{Advice, Bound, NOTABLE, Verdict, named, percent};
+use crate::report::causes::Wording;
+use crate::report::model::{Hang, Report};
+use crate::report::ranks::listed;
+use crate::summary::units::{count, duration};
+
+/// A straggler is late for this many times as long as the median of the other ranks.
+const OUTSTANDING: i64 = 2;
+const MOST_NAMED: usize = 4;
+
+pub(super) fn hang(report: &Report) -> Option<Verdict> {
+    let (stuck, absent): (Vec<_>, Vec<_>) = report.hangs.rows.iter().partition(|it| it.entered);
+    let first = stuck.iter().min_by_key(|it| it.since_ns)?;
+    let collective = |it: &Hang| match it.sequence {
+        Some(number) => format!("{} number {number}", it.name),
+        None => it.name.clone(),
+    };
+    let ranks = |all: &[&Hang]| listed(&Vec::from_iter(all.iter().map(|it| it.rank)));
+    let mut groups = stuck.clone();
+    groups.sort_by_key(|it| (collective(it), it.rank));
+    let groups: Vec<_> = groups.chunk_by(|a, b| collective(a) == collective(b)).collect();
+    let waits = groups.iter().take(MOST_NAMED).map(|group| {
+        let waited_ns = group.iter().filter_map(|it| it.waited_ns).max().unwrap_or(0);
+        format!("In {}, for at least {}: {}.", collective(group[0]), duration(waited_ns as f64), ranks(group))
+    });
+    let evidence = waits.chain(absent.iter().take(MOST_NAMED).map(|it| whereabouts(it)));
+    let unseen = first.group_size.map(|it| it - report.rank_count()).filter(|&it| it > 0);
+    let unseen = unseen.map(|it| format!("The trace lacks at least {} of the group's ranks.", count(it)));
+    let (headline, advice) = match absent.len() {
+        0 => (
+            format!("The job hangs in {}, and every rank of the trace waits in a collective.", collective(first)),
+            "Record the other nodes too. If these are all, check that the ranks call the same \
+             collectives in the same order, and then the network.",
+        ),
+        many => (
+            format!(
+                "The job hangs in {}, which {} {} not entered.",
+                collective(first),
+                ranks(&absent),
+                if many == 1 { "has" } else { "have" }
+            ),
+            "Find what keeps the missing ranks: a branch that skips the collective, a loader that has \
+             run dry, or a crash. If one runs, --stacks shows where.",
+        ),
+    };
+    Some(Verdict {
+        bound: Bound::Hang,
+        headline,
+        evidence: evidence.collect(),
+        caveats: Vec::from_iter(unseen),
+        advice: vec![Advice::for_data(advice)],
+        hottest_kernel: None,
+    })
+}
+
+fn whereabouts(it: &Hang) -> String {
+    let state = match it.state.as_deref() {
+        Some("gone") => "had exited, or its capture had ended",
+        Some("running") => "runs",
+        Some("sleeping") => "sleeps",
+        Some("preempted") => "waits for a core",
+        Some(_) => "is blocked on I/O",
+        None => "is elsewhere",
+    };
+    let op = it.op.as_ref().map_or(String::new(), |op| format!(" in {}", named(op)));
+    let line = it.source_line.as_ref().map_or(String::new(), |line| format!(" at {line}"));
+    format!("Rank {} {state}{op}{line}.", it.rank)
+}
+
+/// Names the ranks that stand out. They are the verdict if waiting for them is what bounds the job.
+pub(super) fn add_stragglers(report: &Report, verdict: &mut Verdict) {
+    let all = &report.stragglers.rows;
+    let usual_ns = all.get(all.len().div_ceil(2)).map_or(0, |it| it.delay_ns);
+    let late = all.iter().filter(|it| it.delay_share >= Some(NOTABLE) && it.delay_ns >= OUTSTANDING * usual_ns);
+    for (place, it) in late.take(MOST_NAMED).enumerate() {
+        let (rank, share) = (it.rank, it.delay_share.unwrap_or(0.0));
+        let (doing, remedy) = match it.doing.as_deref() {
+            Some("compute") => (Some("computes on its device"), "Balance the work, or check that device's clocks."),
+            Some("copies") => (Some("copies"), "Look at its copies, and at its device's link to the host."),
+            Some(cause) => {
+                let wording = Wording::of(if cause == "asleep" { "unknown: asleep" } else { cause });
+                (Some(wording.doing), wording.advice)
+            }
+            None => (None, "Compare its timeline with another rank's (systrace export --ranks)."),
+        };
+        let delay = match it.step_delay_ns {
+            Some(ns) => format!("{} a step", duration(ns as f64)),
+            None => duration(it.delay_ns as f64),
+        };
+        let doing = doing.map_or(String::new(), |it| format!(" For longer than the others, it {it}."));
+        let evidence = format!(
+            "Rank {rank} comes last to {} of its collectives, and keeps the others waiting for {delay}.{doing}",
+            percent(it.last_share)
+        );
+        verdict.evidence.insert(place, evidence);
+        verdict.advice.push(Advice::new(report, share, format!("Start with rank {rank}. {remedy}")));
+        if place == 0 && matches!(verdict.bound, Bound::Communication | Bound::Cpu) {
+            verdict.bound = Bound::Straggler;
+            verdict.headline =
+                format!("Rank {rank} holds the job up: the others wait for it for {} of the time.", percent(share));
+        }
+    }
+}

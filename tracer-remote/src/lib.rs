@@ -1,0 +1,14 @@
+//! Traces in object stores. The rest of systrace sees only folders: a [`Spool`] is uploaded as it
+//! is written, and a trace is read from a [`mirror`].
+
+mod location;
+mod mirror;
+mod settings;
+mod spool;
+mod store;
+mod upload;
+
+pub use self::location::{Location, Url};
+pub use self::mirror::mirror;
+pub use self::spool::Spool;
+pub use self::store::Store;

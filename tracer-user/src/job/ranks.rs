@@ -1,0 +1,104 @@
+//! Tells the workers of a distributed job from what launches them.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use super::Job;
+
+/// The first that is set counts, as torchrun under srun inherits Slurm's. No other is looked at.
+const VARIABLES: [&str; 7] = [
+    "RANK",
+    "HOROVOD_RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "PMIX_RANK",
+    "PMI_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "SLURM_PROCID",
+];
+
+/// Programs, and Python's modules. Some import torch, and none trains.
+const LAUNCHERS: [&str; 12] = [
+    "torchrun",
+    "deepspeed",
+    "horovodrun",
+    "accelerate",
+    "mpirun",
+    "mpiexec",
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    "deepspeed.launcher.runner",
+    "deepspeed.launcher.launch",
+    "horovod.runner.launch",
+    "accelerate.commands.launch",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rank {
+    pub number: u32,
+    pub variable: &'static str,
+}
+
+impl Rank {
+    /// That of a command that we start.
+    pub fn inherited() -> Option<Self> {
+        Self::from(|name| std::env::var(name).ok()?.parse().ok())
+    }
+
+    fn in_environment(environment: &[u8]) -> Option<Self> {
+        Self::from(|name| {
+            let mut settings = environment.split(|&byte| byte == 0);
+            let value = settings.find_map(|it| it.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+            str::from_utf8(value?).ok()?.parse().ok()
+        })
+    }
+
+    fn from(value_of: impl Fn(&str) -> Option<u32>) -> Option<Self> {
+        let set = |variable| Some(Self { number: value_of(variable)?, variable });
+        VARIABLES.into_iter().find_map(set)
+    }
+}
+
+impl Job {
+    /// From the environment that it was started with.
+    pub fn rank(&self) -> Option<Rank> {
+        Rank::in_environment(&fs::read(format!("/proc/{}/environ", self.pid)).ok()?)
+    }
+
+    pub fn is_launcher(&self) -> bool {
+        let words = fs::read(format!("/proc/{}/cmdline", self.pid)).unwrap_or_default();
+        is_launcher(words.split(|&byte| byte == 0).map(OsStr::from_bytes))
+    }
+}
+
+pub fn is_launcher<'a>(command: impl IntoIterator<Item = &'a OsStr>) -> bool {
+    let name = |word: &'a OsStr| Path::new(word).file_name().and_then(OsStr::to_str).unwrap_or("");
+    let mut names = command.into_iter().map(name);
+    let program = match names.next() {
+        Some(first) if first.starts_with("python") => names.find(|it| !it.starts_with('-')),
+        first => first,
+    };
+    program.is_some_and(|it| LAUNCHERS.contains(&it))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_innermost_launcher_gives_the_rank() {
+        let number = |it: &[u8]| Rank::in_environment(it).map(|it| it.number);
+        assert_eq!(number(b"SLURM_PROCID=1\0LOCAL_RANK=2\0RANK=10\0"), Some(10));
+        assert_eq!(number(b"RANK=first\0OMPI_COMM_WORLD_RANK=3\0"), Some(3));
+        assert_eq!(number(b"RANKS=4\0LOCAL_RANK=2\0"), None);
+    }
+
+    #[test]
+    fn only_the_program_makes_a_launcher() {
+        let is = |command: &str| is_launcher(command.split(' ').map(OsStr::new));
+        assert!(is("/env/bin/python3.11 /env/bin/torchrun train.py"));
+        assert!(is("python -u -m torch.distributed.run train.py"));
+        assert!(!is("python train.py --backend deepspeed"));
+    }
+}
