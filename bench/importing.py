@@ -29,6 +29,7 @@ LARGE_RSS_MB, REPORT_SECONDS, EXPORT_SECONDS = 1000, 10, 2
 class Cost:
     seconds: float
     rss_mb: float
+    output: str
 
     def __str__(self) -> str:
         return f"{self.seconds:.2f} s, {self.rss_mb:.0f} MB"
@@ -42,7 +43,7 @@ def cost_of(*command: str | Path) -> Cost:
         done = subprocess.run(timed, capture_output=True, errors="replace")
         seconds = time.perf_counter() - began
         require(done.returncode == 0, f"{command[0]} failed", done.stderr)
-        return Cost(seconds, int(peak.read()) * 1024 / 1e6)
+        return Cost(seconds, int(peak.read()) * 1024 / 1e6, done.stdout)
 
 
 def imported(systrace: Systrace, file: Grown, trace: Path) -> Cost:

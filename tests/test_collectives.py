@@ -112,7 +112,10 @@ def test_a_real_job_gets_each_ranks_wait(dlrm):
     assert len(found["ranks"]["rows"]) == 8
     assert found["stragglers"]["rows"][0]["rank"] == 7
     totals = {it["name"]: it for it in found["collectives"]}
-    assert {name: it["calls"] for name, it in totals.items()} == {"all_to_all": 40, "all_reduce": 24}
+    assert {name: it["calls"] for name, it in totals.items()} == {
+        "all_to_all": 40,
+        "all_reduce": 24,
+    }
     assert all(it["bus_bytes_per_s"] > 0 for it in totals.values())
 
 
@@ -171,5 +174,5 @@ def test_a_query_on_one_rank_reads_only_its_files(tmp_path):
         if part.parent.name != "rank=3":
             part.write_bytes(b"not Parquet")
     assert list(map(trace.value, queries)) == before and all(before)
-    with pytest.raises(AssertionError, match="rank="):
+    with pytest.raises(AssertionError, match="Invalid Parquet"):
         trace.count("kernels")

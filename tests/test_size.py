@@ -26,8 +26,9 @@ def test_keep_drops_the_oldest_parts_and_goes_on(cpu_job, trace):
     with systrace.attach(cpu_job.pid, trace, "--keep", "3s", "--max-size", LIMIT) as capture:
         oldest = cpu_job.run(3)
         cpu_job.spin(pause=0.003)
-        first_part = "ops/rank=0/*000000.parquet"
-        wait_until(first_part.exists, "the first part is written")
+        parts = trace.path / "ops" / "rank=0"
+        wait_until(lambda: list(parts.glob("*000000.parquet")), "the first part is written")
+        [first_part] = parts.glob("*000000.parquet")
         wait_until(lambda: not (first_part.exists() and capture.is_running()), "it is dropped")
         newest = cpu_job.run(3)
         assert capture.is_running()

@@ -125,9 +125,29 @@ def small():
     return counted(lambda: torch.mm(matrix, matrix).neg())
 
 
+class AbsentPeers(dist.Store):
+    """Gives the id of a communicator that rank 0 would have made."""
+
+    def get(self, key):
+        return bytes(128)
+
+    def set(self, key, value):
+        pass
+
+    def check(self, keys):
+        return False
+
+
+STORE = AbsentPeers()
+
+
+def join_as_rank_1_of_4():
+    """The simulated NCCL never waits for the others."""
+    dist.init_process_group("nccl", store=STORE, rank=1, world_size=4)
+
+
 def collectives():
-    """As rank 1 of 4. The simulated NCCL never waits for the others."""
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=1, world_size=4)
+    join_as_rank_1_of_4()
     one, four = torch.ones(10, device="cuda"), torch.ones(40, device="cuda")
     halves = torch.ones(6, dtype=torch.bfloat16, device="cuda")
 
@@ -146,7 +166,7 @@ def collectives():
 
 def one_collective():
     """It never waits for the device."""
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=1, world_size=4)
+    join_as_rank_1_of_4()
     data = torch.empty(10, device="cuda")
     while True:
         dist.all_reduce(data)

@@ -10,7 +10,9 @@ use aya_ebpf::macros::{map, uprobe};
 use aya_ebpf::maps::{Array, LruHashMap, RingBuf};
 use aya_ebpf::programs::ProbeContext;
 use aya_log_ebpf::debug;
-use tracer_common::probe::{Action, Cookie, Hit, HitWithArguments, NAME_BYTES, NamedHit, RING_BYTES, Settings};
+use tracer_common::probe::{
+    Action, Cookie, Hit, HitWithArguments, NAME_BYTES, NamedHit, RING_BYTES, Settings,
+};
 
 use crate::kernel::{ROOT_PID_NAMESPACE, count, word_at};
 

@@ -26,5 +26,5 @@ pub use report::model::Report;
 pub use session::{Names, Session, split_statements};
 pub use summary::Summary;
 pub use terminal::printable;
-pub use trace::Trace;
 pub use terminal::shell_word;
+pub use trace::Trace;

@@ -28,7 +28,8 @@ pub struct Url {
 impl Location {
     pub fn of(path: &Path) -> Result<Self> {
         let parts = path.to_str().and_then(|it| it.split_once("://"));
-        let is_scheme = |it: &str| !it.is_empty() && it.chars().all(|it| it.is_ascii_alphanumeric());
+        let is_scheme =
+            |it: &str| !it.is_empty() && it.chars().all(|it| it.is_ascii_alphanumeric());
         let Some((scheme, rest)) = parts.filter(|it| is_scheme(it.0)) else {
             return Ok(Self::Local(path.to_owned()));
         };
@@ -38,7 +39,9 @@ impl Location {
             "file" => {
                 // In a URL these two would end the path.
                 let escaped = format!("file://{}", rest.replace('#', "%23").replace('?', "%3F"));
-                let local = url::Url::parse(&escaped).ok().and_then(|it| it.to_file_path().ok());
+                let local = url::Url::parse(&escaped)
+                    .ok()
+                    .and_then(|it| it.to_file_path().ok());
                 let remedy = || format!("{path:?} names a host: write file:///absolute/path");
                 return local.map(Self::Local).with_context(remedy);
             }

@@ -30,9 +30,14 @@ pub fn mirror(store: &Store, announce: &dyn Fn(u64)) -> Result<PathBuf> {
     let home = settings::folder("XDG_CACHE_HOME", ".cache", "remote")?;
     let home = home.join(format!("{:016x}", hasher.finish()));
     let name = Path::new(store.url.key.filename().unwrap_or("trace"));
-    let cannot_keep = || format!("cannot keep a copy in {home:?} (set XDG_CACHE_HOME to another place)");
+    let cannot_keep =
+        || format!("cannot keep a copy in {home:?} (set XDG_CACHE_HOME to another place)");
     let files = home.join("files");
-    (fs::DirBuilder::new().recursive(true).mode(0o700).create(&files)).with_context(cannot_keep)?;
+    (fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&files))
+    .with_context(cannot_keep)?;
     let lock = File::create(home.join("lock")).with_context(cannot_keep)?;
     lock.lock().with_context(cannot_keep)?;
 
@@ -40,15 +45,22 @@ pub fn mirror(store: &Store, announce: &dyn Fn(u64)) -> Result<PathBuf> {
     let was_running = store.writers()?.iter().any(|it| !it.complete);
     let objects = objects(store, name)?;
     let index = home.join("versions.json");
-    let known = fs::read(&index).ok().and_then(|it| serde_json::from_slice(&it).ok());
+    let known = fs::read(&index)
+        .ok()
+        .and_then(|it| serde_json::from_slice(&it).ok());
     let mut known: BTreeMap<PathBuf, String> = known.unwrap_or_default();
     for file in WalkDir::new(&files).into_iter().flatten() {
         if file.file_type().is_file() && !objects.contains_key(file.path().strip_prefix(&files)?) {
             fs::remove_file(file.path()).with_context(cannot_keep)?;
         }
     }
-    known.retain(|path, it| objects.get(path).is_some_and(|now| version(now) == *it) && files.join(path).exists());
-    let wanted: Vec<_> = objects.iter().filter(|it| !known.contains_key(it.0)).collect();
+    known.retain(|path, it| {
+        objects.get(path).is_some_and(|now| version(now) == *it) && files.join(path).exists()
+    });
+    let wanted: Vec<_> = objects
+        .iter()
+        .filter(|it| !known.contains_key(it.0))
+        .collect();
     announce(wanted.iter().map(|it| it.1.size).sum());
     let fetching = stream::iter(wanted).map(async |(path, object)| {
         let fetched = fetch(store, object, &files.join(path)).await;
@@ -73,21 +85,33 @@ fn objects(store: &Store, name: &Path) -> Result<Objects> {
         (object.size > 0).then_some((path, object))
     };
     let mut objects: Objects = store.list("")?.into_iter().filter_map(within).collect();
-    let traces = objects.keys().filter(|it| it.ends_with(manifest::FILE) || it.parent().is_some_and(|it| it.ends_with(roster::FOLDER)));
+    let traces = objects.keys().filter(|it| {
+        it.ends_with(manifest::FILE) || it.parent().is_some_and(|it| it.ends_with(roster::FOLDER))
+    });
     let traces: Vec<_> = traces.cloned().collect();
     if !objects.contains_key(&name.join(manifest::FILE)) {
-        let is_foreign = |it: &Path| it.extension().is_some_and(|it| FOREIGN.iter().any(|known| it == *known));
+        let is_foreign = |it: &Path| {
+            it.extension()
+                .is_some_and(|it| FOREIGN.iter().any(|known| it == *known))
+        };
         objects.retain(|path, _| is_foreign(path) && !traces.contains(path));
     }
     if objects.is_empty() {
         objects.extend(store.head()?.map(|it| (name.to_owned(), it)));
     }
-    ensure!(!objects.is_empty(), "there is no trace at {}: give the URL that `-o` was given", store.url);
+    ensure!(
+        !objects.is_empty(),
+        "there is no trace at {}: give the URL that `-o` was given",
+        store.url
+    );
     Ok(objects)
 }
 
 fn version(object: &ObjectMeta) -> String {
-    format!("{:?} {} {}", object.e_tag, object.size, object.last_modified)
+    format!(
+        "{:?} {} {}",
+        object.e_tag, object.size, object.last_modified
+    )
 }
 
 /// An object that `--keep` has dropped since it was listed is left out.

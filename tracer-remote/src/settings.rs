@@ -16,7 +16,11 @@ pub fn builder(url: &Url) -> Result<AmazonS3Builder> {
         Service::Cos => cos(&url.bucket, &variable)?,
     };
     let endpoints = [Setting::Endpoint, Setting::S3Endpoint];
-    if (endpoints.iter().filter_map(|it| builder.get_config_value(it))).any(|it| it.starts_with("http://")) {
+    if (endpoints
+        .iter()
+        .filter_map(|it| builder.get_config_value(it)))
+    .any(|it| it.starts_with("http://"))
+    {
         builder = builder.with_config(Setting::Client(ClientConfigKey::AllowHttp), "true");
     }
     // An upload tries again by itself, for as long as the capture runs.
@@ -31,12 +35,18 @@ pub fn builder(url: &Url) -> Result<AmazonS3Builder> {
 /// object_store reads AWS's variables, but not its files.
 fn s3() -> AmazonS3Builder {
     let mut builder = AmazonS3Builder::from_env();
-    let has_identity = ["AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE"].map(variable) != [None, None];
+    let has_identity =
+        ["AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE"].map(variable) != [None, None];
     let profile = variable("AWS_PROFILE").unwrap_or("default".into());
-    for (variable_name, file) in [("AWS_SHARED_CREDENTIALS_FILE", "credentials"), ("AWS_CONFIG_FILE", "config")] {
+    for (variable_name, file) in [
+        ("AWS_SHARED_CREDENTIALS_FILE", "credentials"),
+        ("AWS_CONFIG_FILE", "config"),
+    ] {
         let usual = || Some(env::home_dir()?.join(".aws").join(file));
         let path = variable(variable_name).map(PathBuf::from).or_else(usual);
-        let text = path.and_then(|it| fs::read_to_string(it).ok()).unwrap_or_default();
+        let text = path
+            .and_then(|it| fs::read_to_string(it).ok())
+            .unwrap_or_default();
         for (name, value) in profile_in(&text, &profile) {
             let setting = match name {
                 "aws_access_key_id" if !has_identity => Setting::AccessKeyId,
@@ -57,11 +67,18 @@ fn s3() -> AmazonS3Builder {
 fn profile_in<'a>(text: &'a str, profile: &str) -> Vec<(&'a str, &'a str)> {
     let (mut is_inside, mut settings) = (false, Vec::new());
     for line in text.lines() {
-        match line.trim().strip_prefix('[').and_then(|it| it.strip_suffix(']')) {
+        match line
+            .trim()
+            .strip_prefix('[')
+            .and_then(|it| it.strip_suffix(']'))
+        {
             Some(name) => is_inside = name.trim_start_matches("profile ").trim() == profile,
             // An indented line belongs to one service's own section.
             None if is_inside && !line.starts_with([' ', '\t']) => {
-                settings.extend(line.split_once('=').map(|(name, it)| (name.trim(), it.trim())));
+                settings.extend(
+                    line.split_once('=')
+                        .map(|(name, it)| (name.trim(), it.trim())),
+                );
             }
             None => {}
         }
@@ -70,8 +87,13 @@ fn profile_in<'a>(text: &'a str, profile: &str) -> Vec<(&'a str, &'a str)> {
 }
 
 fn cos(bucket: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<AmazonS3Builder> {
-    let either = |name: &str| variable(&format!("COS_{name}")).or_else(|| variable(&format!("TENCENTCLOUD_{name}")));
-    let needed = |name| either(name).with_context(|| format!("cos:// needs COS_{name} or TENCENTCLOUD_{name}: set one"));
+    let either = |name: &str| {
+        variable(&format!("COS_{name}")).or_else(|| variable(&format!("TENCENTCLOUD_{name}")))
+    };
+    let needed = |name| {
+        either(name)
+            .with_context(|| format!("cos:// needs COS_{name} or TENCENTCLOUD_{name}: set one"))
+    };
     let mut builder = AmazonS3Builder::new()
         .with_access_key_id(needed("SECRET_ID")?)
         .with_secret_access_key(needed("SECRET_KEY")?);
@@ -91,7 +113,9 @@ fn cos(bucket: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<Amazon
 
 /// A folder under `$base`, or under `usual` in the home folder.
 pub fn folder(base: &str, usual: &str, name: &str) -> Result<PathBuf> {
-    let found = variable(base).map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(usual)));
+    let found = variable(base)
+        .map(PathBuf::from)
+        .or_else(|| Some(env::home_dir()?.join(usual)));
     let found = found.with_context(|| format!("there is no home folder: set {base}"))?;
     Ok(std::path::absolute(found)?.join(Path::new("systrace").join(name)))
 }
@@ -111,9 +135,19 @@ mod tests {
             "COS_REGION" => Some("ap-beijing".into()),
             _ => None,
         };
-        let endpoint = cos("runs-125", &given).unwrap().get_config_value(&Setting::Endpoint);
-        assert_eq!(endpoint.unwrap(), "https://runs-125.cos.ap-beijing.myqcloud.com");
-        assert!(cos("runs-125", &|_| None).unwrap_err().to_string().contains("COS_SECRET_ID"));
+        let endpoint = cos("runs-125", &given)
+            .unwrap()
+            .get_config_value(&Setting::Endpoint);
+        assert_eq!(
+            endpoint.unwrap(),
+            "https://runs-125.cos.ap-beijing.myqcloud.com"
+        );
+        assert!(
+            cos("runs-125", &|_| None)
+                .unwrap_err()
+                .to_string()
+                .contains("COS_SECRET_ID")
+        );
     }
 
     #[test]

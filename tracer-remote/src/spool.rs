@@ -34,7 +34,10 @@ impl Spool {
         let store = Store::open(url)?;
         let make = || -> Result<PathBuf> {
             fs::create_dir_all(&parent)?;
-            let folder = tempfile::Builder::new().prefix("").tempdir_in(&parent)?.keep();
+            let folder = tempfile::Builder::new()
+                .prefix("")
+                .tempdir_in(&parent)?
+                .keep();
             fs::write(folder.join(DESTINATION), store.url.to_string())?;
             Ok(folder)
         };

@@ -25,7 +25,10 @@ pub struct Store {
 impl Store {
     pub fn open(url: Url) -> Result<Self> {
         let client = settings::builder(&url)?.build();
-        let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build();
+        let runtime = Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build();
         Ok(Self {
             client: client.with_context(|| format!("cannot reach {url}: check its settings"))?,
             runtime: runtime.context("cannot start a thread for the object store")?,
@@ -35,7 +38,8 @@ impl Store {
 
     /// Whether there is an object at the URL or under it.
     pub fn is_taken(&self) -> Result<bool> {
-        let first = self.run(async { Ok(self.client.list(Some(&self.url.key)).try_next().await?) })?;
+        let first =
+            self.run(async { Ok(self.client.list(Some(&self.url.key)).try_next().await?) })?;
         Ok(first.is_some() || self.head()?.is_some())
     }
 
@@ -51,7 +55,9 @@ impl Store {
     /// The names of the objects in a folder of the trace.
     pub fn names_in(&self, folder: &str) -> Result<Vec<String>> {
         let listed = self.list(folder)?.into_iter();
-        Ok(listed.filter_map(|it| Some(it.location.filename()?.to_owned())).collect())
+        Ok(listed
+            .filter_map(|it| Some(it.location.filename()?.to_owned()))
+            .collect())
     }
 
     pub(crate) fn list(&self, folder: &str) -> Result<Vec<ObjectMeta>> {
@@ -85,7 +91,9 @@ impl Store {
     fn explain(&self, error: &(dyn Error + 'static)) -> anyhow::Error {
         let cause = std::iter::successors(Some(error), |&it| it.source()).last();
         let settings = match self.url.service {
-            Service::S3 => "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL",
+            Service::S3 => {
+                "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL"
+            }
             Service::Cos => "COS_SECRET_ID, COS_SECRET_KEY and COS_REGION",
         };
         let cause = cause.unwrap_or(error).to_string();

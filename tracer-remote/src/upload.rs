@@ -46,8 +46,12 @@ impl Upload {
     pub fn advance(&mut self, is_final: bool) -> Result<()> {
         let files = self.files()?;
         let is_new = |(name, version): &(&String, &Version)| self.sent.get(*name) != Some(*version);
-        let new = files.iter().filter(is_new).map(|(name, version)| (name.clone(), *version));
-        let (entries, parts): (Vec<_>, Vec<_>) = new.partition(|it| it.0.starts_with(roster::FOLDER));
+        let new = files
+            .iter()
+            .filter(is_new)
+            .map(|(name, version)| (name.clone(), *version));
+        let (entries, parts): (Vec<_>, Vec<_>) =
+            new.partition(|it| it.0.starts_with(roster::FOLDER));
         for (name, version) in &entries {
             if let Ok(json) = fs::read(self.folder.join(name))
                 && !Entry::parse(&json).complete
@@ -103,7 +107,12 @@ impl Upload {
     }
 
     fn send(&mut self, files: Vec<(String, Version)>) -> Result<()> {
-        let Self { store, folder, sent, .. } = self;
+        let Self {
+            store,
+            folder,
+            sent,
+            ..
+        } = self;
         let sending = stream::iter(files).map(async |(name, version)| {
             let outcome = send_file(store, &folder.join(&name), &name).await;
             outcome.map(|()| (name, version))
@@ -137,7 +146,8 @@ pub async fn send_file(store: &Store, path: &Path, name: &str) -> Result<()> {
     let mut next_piece = || -> Result<Vec<u8>> {
         let mut piece = Vec::new();
         let read = (&mut file).take(PIECE_BYTES).read_to_end(&mut piece);
-        read.map(|_| piece).with_context(|| format!("cannot read {path:?}"))
+        read.map(|_| piece)
+            .with_context(|| format!("cannot read {path:?}"))
     };
     let (key, mut piece) = (store.key(name)?, next_piece()?);
     if (piece.len() as u64) < PIECE_BYTES {

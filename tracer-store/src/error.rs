@@ -25,7 +25,9 @@ pub enum Error {
     NewerVersion { path: PathBuf, version: u64 },
     #[error("rank {rank} is out of range; ranks run from 0 to {max}")]
     Rank { rank: i32, max: i32 },
-    #[error("rank {rank} has had {most} processes, which is all that a trace has ids for; record another")]
+    #[error(
+        "rank {rank} has had {most} processes, which is all that a trace has ids for; record another"
+    )]
     Attempts { rank: i32, most: u32 },
 }
 

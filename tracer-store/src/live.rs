@@ -198,7 +198,9 @@ impl Live {
         for (tid, kind, name, times) in &self.spans {
             log.span(tid.0.into(), *kind, self.names.get(*name), times.clone());
         }
-        self.exchanges.iter().for_each(|it| log.exchange(it.clone()));
+        self.exchanges
+            .iter()
+            .for_each(|it| log.exchange(it.clone()));
         let copies = self.work.iter().filter_map(|it| it.call.zip(it.blocks));
         let copies: FxHashMap<_, _> = copies.collect();
         let launches = self.calls.iter().map(|call| {
@@ -329,7 +331,8 @@ impl Sink for Live {
 
     fn collective(&mut self, row: CollectiveRow) {
         let dur_ns = row.dur_ns.filter(|_| row.backend == Backend::Gloo);
-        self.exchanges.extend(dur_ns.map(|ns| row.start_ns..row.start_ns + ns));
+        self.exchanges
+            .extend(dur_ns.map(|ns| row.start_ns..row.start_ns + ns));
     }
 
     fn system(&mut self, row: SystemRow) {

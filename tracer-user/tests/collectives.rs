@@ -32,7 +32,7 @@ fn parts(path: &str, kind: LibraryKind) -> Vec<Part> {
 
 #[test]
 fn every_collective_that_nccl_declares_is_probed_at_its_own_arguments() {
-    for python in python::pythons() {
+    for python in python::all() {
         let site = output(Command::new(python).args(["-c", FIND]));
         let header = std::fs::read_to_string(format!("{site}/nvidia/nccl/include/nccl.h")).unwrap();
         let library = format!("{site}/nvidia/nccl/lib/libnccl.so.2");
@@ -47,7 +47,13 @@ fn every_collective_that_nccl_declares_is_probed_at_its_own_arguments() {
         let mut declared: Vec<_> = declarations.collect();
         let (parts, mut planned) = (parts(&library, LibraryKind::Nccl), Vec::new());
         for part in &parts {
-            if let Part::Nccl { count, communicator, members, .. } = *part {
+            if let Part::Nccl {
+                count,
+                communicator,
+                members,
+                ..
+            } = *part
+            {
                 let members = members.unwrap();
                 assert_eq!(members.size_at, members.rank_at + 4, "{library}");
                 planned.push((count, communicator));
@@ -63,9 +69,12 @@ fn every_collective_that_nccl_declares_is_probed_at_its_own_arguments() {
 
 #[test]
 fn gloos_algorithms_are_probed() {
-    for python in python::pythons() {
+    for python in python::all() {
         let site = output(Command::new(python).args(["-c", FIND]));
-        let parts = parts(&format!("{site}/torch/lib/libtorch_cpu.so"), LibraryKind::Torch);
+        let parts = parts(
+            &format!("{site}/torch/lib/libtorch_cpu.so"),
+            LibraryKind::Torch,
+        );
         let operations = parts.iter().filter_map(|it| match it {
             Part::Gloo { operation, .. } => Some(format!("{operation:?}")),
             _ => None,

@@ -30,14 +30,6 @@ fn orders(ops: bool, detail: Detail) -> Orders {
     }
 }
 
-/// An interpreter for each PyTorch release under test.
-fn pythons() -> Vec<PathBuf> {
-    match env::var_os("SYSTRACE_TEST_PYTHONS") {
-        Some(list) => env::split_paths(&list).collect(),
-        None => vec![python::pinned()],
-    }
-}
-
 /// Starts Python through a shell, as a pyenv shim does.
 fn command(python: &Path) -> Command {
     let mut command = Command::new("bash");
@@ -194,7 +186,7 @@ impl Capture {
 
 #[test]
 fn every_release_gives_what_torch_profiler_gives() {
-    for python in pythons() {
+    for python in python::all() {
         let release = python.display();
         let mut capture = Capture::launch(command(&python), EVERYTHING);
         let seen = capture.observe("step");

@@ -1,4 +1,4 @@
-//! `cargo xtask bench` and `bench-import`. The measuring is in bench/.
+//! `cargo xtask bench`, `bench-import` and `bench-ranks`. The measuring is in bench/.
 
 use std::ffi::OsString;
 
@@ -47,5 +47,14 @@ pub fn run_import(checkout: &Checkout, options: &[OsString]) -> Result<()> {
             "SYSTRACE_TEST_HTA",
             Environment::with_hta(checkout)?.python(),
         )
+        .run()
+}
+
+pub fn run_ranks(checkout: &Checkout) -> Result<()> {
+    let python = Environment::with_torch(checkout, DEFAULT_TORCH)?.python();
+    checkout
+        .command(&python)
+        .args(["-m", "bench.ranks"])
+        .env("SYSTRACE", cargo::systrace(checkout)?)
         .run()
 }

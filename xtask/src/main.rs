@@ -4,7 +4,7 @@ mod bench;
 mod cargo;
 mod checkout;
 mod command;
-mod cpython;
+mod conda;
 mod demo;
 mod gpu_check;
 mod installer;
@@ -37,6 +37,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         pytest_args: Vec<OsString>,
     },
+    /// Run the manual's Spark queries on real Spark, beside systrace
+    Spark,
     /// Run rustfmt, clippy, ruff and mypy
     Lint,
     /// Measure the added step time beside torch.profiler's, on the simulated GPU
@@ -51,6 +53,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         options: Vec<OsString>,
     },
+    /// Measure the report on a generated trace of 1,024 ranks and 100 million events
+    BenchRanks,
     /// Run a command on the simulated GPU, with `python` and `systrace` on its PATH
     SimGpu {
         #[arg(required = true, trailing_var_arg = true)]
@@ -88,6 +92,8 @@ fn run(task: Task) -> Result<()> {
             all_torch,
             pytest_args,
         } => test::run(&checkout, all_torch, &pytest_args),
+        Task::Spark => test::run_spark(&checkout),
+        Task::BenchRanks => bench::run_ranks(&checkout),
         Task::Lint => lint::run(&checkout),
         Task::Bench { options } => bench::run(&checkout, &options),
         Task::BenchImport { options } => bench::run_import(&checkout, &options),

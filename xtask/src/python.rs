@@ -1,4 +1,4 @@
-//! Private Python environments, one for each PyTorch release, and one for HolisticTraceAnalysis.
+//! Private Python environments, one for each PyTorch release, and for HolisticTraceAnalysis and Spark.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -45,6 +45,13 @@ impl Environment {
         let folder = checkout.cache.join("hta");
         let environment = Self { folder };
         environment.provide(checkout, "hta", "")?;
+        Ok(environment)
+    }
+
+    pub fn with_spark(checkout: &Checkout) -> Result<Self> {
+        let folder = checkout.cache.join("spark");
+        let environment = Self { folder };
+        environment.provide(checkout, "spark", "")?;
         Ok(environment)
     }
 

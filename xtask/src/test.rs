@@ -9,7 +9,7 @@ use crate::checkout::Checkout;
 use crate::command::{Run, run_stages};
 use crate::python::{Environment, OTHER_TORCHES};
 use crate::sudo::Root;
-use crate::{cargo, cpython, sim_gpu};
+use crate::{cargo, conda, sim_gpu};
 
 pub fn run(checkout: &Checkout, all_torch: bool, pytest_args: &[OsString]) -> Result<()> {
     let python = Environment::with_tools(checkout)?.python();
@@ -51,12 +51,33 @@ pub fn run(checkout: &Checkout, all_torch: bool, pytest_args: &[OsString]) -> Re
         .args(pytest_args)
         .env("SYSTRACE", systrace)
         .env("SYSTRACE_TEST_HTA", hta)
+        .envs(conda::weed(checkout)?.map(|it| ("SYSTRACE_TEST_WEED", it)))
         .env(
             "SYSTRACE_TEST_CPYTHONS",
-            env::join_paths(cpython::others(checkout)?)?,
+            env::join_paths(conda::pythons(checkout)?)?,
         )
         .env("SYSTRACE_TEST_PYTHONS", job_pythons);
 
     let rust = with_rust.then_some(("cargo test", rust));
     run_stages(rust.into_iter().chain([("pytest", pytest)]))
+}
+
+/// Apart from the rest, as Spark needs Java and half a gigabyte.
+pub fn run_spark(checkout: &Checkout) -> Result<()> {
+    let python = Environment::with_tools(checkout)?.python();
+    let spark = Environment::with_spark(checkout)?.python();
+    let systrace = cargo::systrace(checkout)?;
+    sim_gpu::build(checkout, &python)?;
+    Root::obtain("the test, but not the build,")?
+        .command(checkout, &python)
+        .args([
+            "-m",
+            "pytest",
+            "-p",
+            "no:cacheprovider",
+            "tests/test_spark.py",
+        ])
+        .env("SYSTRACE", systrace)
+        .env("SYSTRACE_TEST_SPARK", spark)
+        .run()
 }

@@ -216,7 +216,9 @@ impl Work {
     }
 
     pub fn collective(&self) -> Option<usize> {
-        (self.bytes as usize).checked_sub(1).filter(|_| self.is_copy == 0)
+        (self.bytes as usize)
+            .checked_sub(1)
+            .filter(|_| self.is_copy == 0)
     }
 
     pub fn task(&self) -> Task {

@@ -3,6 +3,7 @@
 mod unknown;
 
 use anyhow::{Error, anyhow};
+use datafusion::arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
 
 use self::unknown::Unknown;
@@ -19,10 +20,13 @@ pub(super) fn is_out_of_memory(error: &DataFusionError) -> bool {
 }
 
 pub(super) fn is_unreadable_part(error: &DataFusionError) -> bool {
-    matches!(
-        error.find_root(),
-        DataFusionError::ParquetError(_) | DataFusionError::ObjectStore(_)
-    )
+    match error.find_root() {
+        DataFusionError::ArrowError(cause, _) => matches!(**cause, ArrowError::ParquetError(_)),
+        root => matches!(
+            root,
+            DataFusionError::ParquetError(_) | DataFusionError::ObjectStore(_)
+        ),
+    }
 }
 
 pub(super) fn explain(error: DataFusionError) -> Error {

@@ -25,7 +25,11 @@ pub(super) fn read(
     mut take: impl FnMut(&Reading<'_>) -> Result<()>,
 ) -> Result<()> {
     let is_rank = |rank| rank == plan.rank;
-    for group in timeline.clocks.row_groups(&timeline.path, &[Table::Counters], "time_ns", is_rank)? {
+    for group in
+        timeline
+            .clocks
+            .row_groups(&timeline.path, &[Table::Counters], "time_ns", is_rank)?
+    {
         let columns = group.read(&["name", "device", "time_ns", "value"])?;
         let (names, values) = (columns.text("name"), columns.floats("value"));
         let (devices, times) = (columns.integers("device"), columns.integers("time_ns"));

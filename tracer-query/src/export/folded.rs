@@ -35,8 +35,13 @@ pub(super) fn write(
     for rank in &plan.ranks {
         let offset_ns = timeline.clocks.offset_ns(rank.rank);
         let keeps = |row: &Row| {
-            let [start_ns, end_ns] = [row.start_ns, row.end_ns].map(|it| it.saturating_sub(offset_ns));
-            rank.sieve.keeps(&Row { start_ns, end_ns, ..*row })
+            let [start_ns, end_ns] =
+                [row.start_ns, row.end_ns].map(|it| it.saturating_sub(offset_ns));
+            rank.sieve.keeps(&Row {
+                start_ns,
+                end_ns,
+                ..*row
+            })
         };
         for (stack, ns) in fold(&timeline.path, rank.rank, &keeps)? {
             *all.entry(stack).or_default() += ns;

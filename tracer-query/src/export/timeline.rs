@@ -69,9 +69,17 @@ impl Clocks {
     }
 
     /// The row groups of the `wanted` ranks, listed by the time `key`, on the export's clock.
-    pub(super) fn row_groups(&self, path: &Path, tables: &[Table], key: &str, wanted: impl Fn(i32) -> bool) -> Result<Vec<RowGroup>> {
+    pub(super) fn row_groups(
+        &self,
+        path: &Path,
+        tables: &[Table],
+        key: &str,
+        wanted: impl Fn(i32) -> bool,
+    ) -> Result<Vec<RowGroup>> {
         let mut groups = parts::row_groups_of(path, tables, key, wanted)?;
-        groups.iter_mut().for_each(|it| it.shift(-self.offset_ns(it.rank())));
+        groups
+            .iter_mut()
+            .for_each(|it| it.shift(-self.offset_ns(it.rank())));
         Ok(groups)
     }
 
@@ -183,7 +191,8 @@ impl Timeline {
     }
 
     fn all_groups(&self) -> Result<Vec<RowGroup>> {
-        self.clocks.row_groups(&self.path, &TABLES, "start_ns", |_| true)
+        self.clocks
+            .row_groups(&self.path, &TABLES, "start_ns", |_| true)
     }
 }
 
@@ -209,7 +218,9 @@ fn extent<'a>(groups: impl IntoIterator<Item = &'a RowGroup>) -> Result<Option<R
 
 fn steps(path: &Path, clocks: &Clocks) -> Result<BTreeMap<i32, Vec<Step>>> {
     let mut ranks = BTreeMap::<_, Vec<_>>::new();
-    for (rank, groups) in parts::by_rank(clocks.row_groups(path, &[Table::Steps], "start_ns", |_| true)?) {
+    for (rank, groups) in
+        parts::by_rank(clocks.row_groups(path, &[Table::Steps], "start_ns", |_| true)?)
+    {
         for group in groups {
             const COLUMNS: [&str; 3] = ["step", "start_ns", "dur_ns"];
             let columns = group.read(&COLUMNS)?;

@@ -57,7 +57,11 @@ impl Columns {
         for (name, array) in self.arrays.iter_mut().filter(|_| by_ns != 0) {
             if ["start_ns", "time_ns"].contains(&name.as_str()) {
                 let moved = |ns: i64| if ns > 0 { ns.saturating_add(by_ns) } else { ns };
-                *array = Arc::new(array.as_primitive::<Int64Type>().unary::<_, Int64Type>(moved));
+                *array = Arc::new(
+                    array
+                        .as_primitive::<Int64Type>()
+                        .unary::<_, Int64Type>(moved),
+                );
             }
         }
         self

@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use datafusion::catalog::{Session, TableProvider};
-use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
-use datafusion::physical_plan::ExecutionPlan;
 use datafusion::arrow::array::{Int32Array, Int64Array, RecordBatch};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::catalog::streaming::StreamingTable;
+use datafusion::catalog::{Session, TableProvider};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::PartitionStream;
 use futures::stream::{self, TryStreamExt};
@@ -57,7 +57,10 @@ impl TableProvider for BusyIntervals {
         TableType::Base
     }
 
-    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> datafusion::error::Result<Vec<TableProviderFilterPushDown>> {
+    fn supports_filters_pushdown(
+        &self,
+        filters: &[&Expr],
+    ) -> datafusion::error::Result<Vec<TableProviderFilterPushDown>> {
         Ok(only_ranks::support(filters))
     }
 
@@ -69,7 +72,10 @@ impl TableProvider for BusyIntervals {
         limit: Option<usize>,
     ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
         let ranks = OnlyRanks::of(filters);
-        let source = Arc::new(Self { ranks, ..self.clone() });
+        let source = Arc::new(Self {
+            ranks,
+            ..self.clone()
+        });
         let table = StreamingTable::try_new(Arc::clone(&self.schema), vec![source])?;
         table.scan(session, projection, &[], limit).await
     }

@@ -38,7 +38,9 @@ fn named_by(filter: &Expr) -> Option<BTreeSet<i32>> {
         _ => None,
     };
     match filter {
-        Expr::InList(it) if is_rank(&it.expr) && !it.negated => it.list.iter().map(number).collect(),
+        Expr::InList(it) if is_rank(&it.expr) && !it.negated => {
+            it.list.iter().map(number).collect()
+        }
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => match op {
             Operator::Eq if is_rank(left) => Some([number(right)?].into()),
             Operator::Or => Some(&named_by(left)? | &named_by(right)?),

@@ -9,7 +9,10 @@ use crate::engine::Engine;
 use crate::summary::units::{count, duration};
 
 pub(super) fn gather(engine: &Engine) -> Result<Report> {
-    if engine.fetch::<serde_json::Value>("SELECT rank FROM collectives LIMIT 1")?.is_empty() {
+    if engine
+        .fetch::<serde_json::Value>("SELECT rank FROM collectives LIMIT 1")?
+        .is_empty()
+    {
         return Ok(Report::default());
     }
     Ok(Report {
@@ -21,7 +24,12 @@ pub(super) fn gather(engine: &Engine) -> Result<Report> {
         )?,
         hangs: first(engine, "SELECT * FROM hangs", "entered, rank", MOST_RANKS)?,
         clock_offsets: first(engine, "SELECT * FROM clock_offsets", "rank", MOST_RANKS)?,
-        stragglers: first(engine, "SELECT * FROM stragglers", "delay_ns DESC, rank", MOST_RANKS)?,
+        stragglers: first(
+            engine,
+            "SELECT * FROM stragglers",
+            "delay_ns DESC, rank",
+            MOST_RANKS,
+        )?,
         ..Report::default()
     })
 }
@@ -31,16 +39,21 @@ impl Report {
         let rows = &self.collectives;
         let about = "Over all ranks. Waiting lasts until the last rank comes. Bus bandwidth leaves \
             that out, and is counted as nccl-tests does.";
-        let is_alone = self.stragglers.rows.is_empty() && rows.iter().any(|it| it.bus_bytes_per_s.is_some());
+        let is_alone =
+            self.stragglers.rows.is_empty() && rows.iter().any(|it| it.bus_bytes_per_s.is_some());
         let note = "No other rank's part in these was found, so their bandwidth counts waiting as \
             transfer: record all ranks together.";
         Table::new("Collectives", about)
-            .column("Collective", rows, |it| Cell::Text(format!("{} ({})", it.name, it.backend)))
+            .column("Collective", rows, |it| {
+                Cell::Text(format!("{} ({})", it.name, it.backend))
+            })
             .column("Calls", rows, |it| Cell::count(it.calls))
             .column("Total", rows, |it| Cell::time(it.total_ns))
             .column("Waiting", rows, |it| Cell::share(it.wait_ns, it.total_ns))
             .column("Bytes", rows, |it| Cell::bytes(it.bytes))
-            .column("Bus bandwidth", rows, |it| Cell::figure(it.bus_bytes_per_s, |it| metric(it, "B/s")))
+            .column("Bus bandwidth", rows, |it| {
+                Cell::figure(it.bus_bytes_per_s, |it| metric(it, "B/s"))
+            })
             .noting(is_alone.then(|| note.to_owned()))
     }
 
@@ -62,18 +75,31 @@ impl Report {
 
     pub(super) fn clock_notes(&self) -> Vec<String> {
         let rows = self.clock_offsets.rows.iter();
-        let offsets: Vec<_> = rows.clone().filter_map(|it| Some((it.offset_ns?, it.rank))).filter(|it| it.0 != 0).collect();
-        let corrected = offsets.iter().max_by_key(|it| it.0.abs()).map(|&(ns, rank)| {
-            format!(
-                "The clocks of {} of {} ranks were corrected, by at most {} (rank {rank}).",
-                count(offsets.len() as i64),
-                count(self.rank_count()),
-                duration(ns.abs() as f64)
-            )
-        });
-        let unknown: Vec<_> = rows.filter(|it| it.offset_ns.is_none()).map(|it| it.rank).collect();
+        let offsets: Vec<_> = rows
+            .clone()
+            .filter_map(|it| Some((it.offset_ns?, it.rank)))
+            .filter(|it| it.0 != 0)
+            .collect();
+        let corrected = offsets
+            .iter()
+            .max_by_key(|it| it.0.abs())
+            .map(|&(ns, rank)| {
+                format!(
+                    "The clocks of {} of {} ranks were corrected, by at most {} (rank {rank}).",
+                    count(offsets.len() as i64),
+                    count(self.rank_count()),
+                    duration(ns.abs() as f64)
+                )
+            });
+        let unknown: Vec<_> = rows
+            .filter(|it| it.offset_ns.is_none())
+            .map(|it| it.rank)
+            .collect();
         let unknown = (!unknown.is_empty()).then(|| {
-            format!("No collectives tie the clock of {} to the others', so their waits may be wrong.", listed(&unknown))
+            format!(
+                "No collectives tie the clock of {} to the others', so their waits may be wrong.",
+                listed(&unknown)
+            )
         });
         corrected.into_iter().chain(unknown).collect()
     }
@@ -90,5 +116,9 @@ pub(super) fn listed(ranks: &[i32]) -> String {
     if let Some(more) = runs.get_mut(MOST_RUNS) {
         *more = format!("… ({} in all)", count(ranks.len() as i64));
     }
-    format!("{} {}", if ranks.len() == 1 { "rank" } else { "ranks" }, runs.join(", "))
+    format!(
+        "{} {}",
+        if ranks.len() == 1 { "rank" } else { "ranks" },
+        runs.join(", ")
+    )
 }

@@ -153,6 +153,7 @@ fn names_tell_a_kernels_kind() {
 fn the_manual_lists_every_view_and_its_examples_run() {
     let manual = concat!(
         include_str!("../../../docs/analyses.md"),
+        include_str!("../../../docs/distributed.md"),
         include_str!("../../../docs/idle.md"),
         include_str!("../../../docs/stacks.md"),
     );

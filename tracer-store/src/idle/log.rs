@@ -138,7 +138,8 @@ impl HostLog {
                 (thread.syncs.spans().iter()).for_each(|span| syncs.add(span.clone()));
             }
             // A c10d op only starts its work. Whoever needs the result waits after it, in no op.
-            for span in (thread.collectives.spans().iter()).filter(|_| exchanges.spans().is_empty()) {
+            for span in (thread.collectives.spans().iter()).filter(|_| exchanges.spans().is_empty())
+            {
                 let next = thread.ops.spans().get(thread.ops.index(span.end));
                 collectives.add(span.start..next.map_or(0, |it| it.start).max(span.end));
             }

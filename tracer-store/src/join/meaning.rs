@@ -57,11 +57,17 @@ impl Meanings {
     /// The collective that a span with this name is.
     #[inline]
     pub fn collective(&mut self, name: NameId, names: &Names) -> Option<(Backend, Operation)> {
-        cached(&mut self.collectives, name, || Backend::of_span(names.get(name)))
+        cached(&mut self.collectives, name, || {
+            Backend::of_span(names.get(name))
+        })
     }
 
     /// The same for a kernel.
-    pub fn collective_kernel(&mut self, name: NameId, names: &Names) -> Option<(Backend, Operation)> {
+    pub fn collective_kernel(
+        &mut self,
+        name: NameId,
+        names: &Names,
+    ) -> Option<(Backend, Operation)> {
         cached(&mut self.collective_kernels, name, || {
             let name = names.get(name);
             Some((Backend::of_kernel(name)?, Operation::of(name)))

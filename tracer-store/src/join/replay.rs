@@ -247,7 +247,13 @@ impl Replay {
     }
 
     /// `given` is what the file says of the collective that it runs.
-    pub fn kernel(&mut self, kernel: Kernel, mut launch: Launch, given: Option<Detail>, out: &mut Writer) {
+    pub fn kernel(
+        &mut self,
+        kernel: Kernel,
+        mut launch: Launch,
+        given: Option<Detail>,
+        out: &mut Writer,
+    ) {
         let (name, by_name) = self.meanings.kernel(kernel.name, out.names());
         launch.origin = launch.origin.min(graph_origin(&kernel.execution));
         launch.origin = launch.origin.min(by_name);

@@ -25,7 +25,11 @@ impl Console {
         let style = ProgressStyle::with_template("{spinner} {wide_msg}");
         let style = style.expect("the template is valid");
         let bar = ProgressBar::with_draw_target(None, target).with_style(style);
-        Self { bar, held: None, rank: None }
+        Self {
+            bar,
+            held: None,
+            rank: None,
+        }
     }
 
     pub fn of_rank(rank: u32) -> Self {
@@ -44,7 +48,11 @@ impl Console {
         static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
         match self.rank {
             None => self.put(message),
-            Some(rank) if SAID.lock().is_ok_and(|mut it| it.insert(message.to_owned())) => {
+            Some(rank)
+                if SAID
+                    .lock()
+                    .is_ok_and(|mut it| it.insert(message.to_owned())) =>
+            {
                 self.put(&format!("{message} (first seen on rank {rank})"));
             }
             Some(_) => {}

@@ -35,7 +35,10 @@ pub enum Start {
 }
 
 enum Outcome {
-    Recorded { next: Attempt, has_exited: bool },
+    Recorded {
+        next: Attempt,
+        has_exited: bool,
+    },
     /// Nothing was stored, for this reason.
     Nothing(Error),
     Dismissed,
@@ -82,7 +85,9 @@ pub fn record(
             refusal: None,
             failure: None,
         };
-        first.into_iter().for_each(|(worker, start)| crew.start(worker, start, &output));
+        first
+            .into_iter()
+            .for_each(|(worker, start)| crew.start(worker, start, &output));
         crew.follow(&mut tree, &mut output);
         (!crew.recorded.is_empty(), crew.refusal, crew.failure)
     });
@@ -110,7 +115,8 @@ impl<'scope, 'env> Crew<'scope, 'env> {
     fn follow(&mut self, tree: &mut Tree<'_>, output: &mut Output<'_>) {
         for turn in 1.. {
             self.collect(|it| it.thread.is_finished());
-            let is_over = self.interrupt.is_raised() || self.failure.is_some() || tree.root.has_exited();
+            let is_over =
+                self.interrupt.is_raised() || self.failure.is_some() || tree.root.has_exited();
             let is_done = self.recorded.values().any(Option::is_none);
             if self.members.is_empty() && (is_over || is_done) {
                 return;
@@ -135,17 +141,38 @@ impl<'scope, 'env> Crew<'scope, 'env> {
     fn start(&mut self, worker: Worker, start: Start, output: &Output<'_>) {
         let pid = worker.job.pid();
         let is_free = |rank: &u32| self.members.iter().all(|it| it.rank != *rank);
-        let rank = worker.rank.map(|it| it.number).or_else(|| (0..).find(is_free)).unwrap_or(0);
+        let rank = worker
+            .rank
+            .map(|it| it.number)
+            .or_else(|| (0..).find(is_free))
+            .unwrap_or(0);
         // A launcher starts a rank's next process only when the last has gone.
-        if let Some(earlier) = self.members.iter().find(|it| it.rank == rank).map(|it| it.pid) {
+        if let Some(earlier) = self
+            .members
+            .iter()
+            .find(|it| it.rank == rank)
+            .map(|it| it.pid)
+        {
             if crate::job::Job::open(earlier).is_ok_and(|it| !it.has_exited()) {
-                return say(&format!("warning: process {pid} is not traced: rank {rank} is process {earlier}"));
+                return say(&format!(
+                    "warning: process {pid} is not traced: rank {rank} is process {earlier}"
+                ));
             }
             self.collect(|it| it.rank == rank);
         }
-        let Some(own) = self.recorded.get(&rank).cloned().unwrap_or(Some(Attempt::default())) else {
+        let Some(own) = self
+            .recorded
+            .get(&rank)
+            .cloned()
+            .unwrap_or(Some(Attempt::default()))
+        else {
             return;
         };
+        if self.options.budget.is_some() && self.members.len() == 1 && self.recorded.is_empty() {
+            say(
+                "warning: --budget applies to each rank, and ranks that wait for each other pay for all: divide it by their number",
+            );
+        }
         let process = Process {
             rank: rank.try_into().unwrap_or(i32::MAX),
             pid,
@@ -163,20 +190,32 @@ impl<'scope, 'env> Crew<'scope, 'env> {
         };
         let (options, interrupt) = (self.options, seat.interrupt.clone());
         let thread = self.scope.spawn(move || seat.run(start, options));
-        self.members.push(Member { pid, rank, interrupt, thread });
+        self.members.push(Member {
+            pid,
+            rank,
+            interrupt,
+            thread,
+        });
     }
 
     /// Waits for the sessions that `is_due` picks.
     fn collect(&mut self, is_due: impl Fn(&Member<'_>) -> bool) {
-        for Member { pid, rank, thread, .. } in self.members.extract_if(.., |it| is_due(it)) {
-            let outcome = thread.join().unwrap_or_else(|_| Err(anyhow!("rank {rank}'s capture failed")));
+        for Member {
+            pid, rank, thread, ..
+        } in self.members.extract_if(.., |it| is_due(it))
+        {
+            let outcome = thread
+                .join()
+                .unwrap_or_else(|_| Err(anyhow!("rank {rank}'s capture failed")));
             match outcome {
                 Ok(Outcome::Recorded { next, has_exited }) => {
                     self.recorded.insert(rank, has_exited.then_some(next));
                 }
                 Ok(Outcome::Nothing(reason)) => {
                     if pid != self.root {
-                        say(&format!("warning: rank {rank} is not in the trace: {reason:#}"));
+                        say(&format!(
+                            "warning: rank {rank} is not in the trace: {reason:#}"
+                        ));
                     }
                     self.refusal.get_or_insert(reason);
                 }
@@ -209,13 +248,16 @@ impl Seat {
         };
         let why_no_probes = probes.as_ref().err().map(|error| format!("{error:#}"));
         // A progress line would tangle with what a launched job prints.
-        let shares_terminal = matches!(start, Start::Launched(..)) && std::io::stdout().is_terminal();
+        let shares_terminal =
+            matches!(start, Start::Launched(..)) && std::io::stdout().is_terminal();
         let console = match self.label {
             Some(rank) => Console::of_rank(rank),
             None => Console::new(!shares_terminal),
         };
         let ledger = open_ledger(recorder, options, console);
-        let new = |ledger, probes, device| Session::new(Arc::clone(&job), options, ledger, probes, device);
+        let new = |ledger, probes, device| {
+            Session::new(Arc::clone(&job), options, ledger, probes, device)
+        };
         let (mut session, libraries) = match start {
             Start::Running => match arrive(Arc::clone(&job), options, ledger, probes, interrupt) {
                 Ok((session, libraries)) => (session, Some(libraries)),
@@ -225,7 +267,8 @@ impl Seat {
             Start::Starting => (new(ledger, probes, Device::for_running(options)), None),
             Start::Launched(device, nvtx) => {
                 let mut session = new(ledger, probes, *device);
-                nvtx.into_iter().for_each(|sidecar| session.probe_nvtx(sidecar));
+                nvtx.into_iter()
+                    .for_each(|sidecar| session.probe_nvtx(sidecar));
                 (session, None)
             }
         };
@@ -237,11 +280,17 @@ impl Seat {
         }
         if session.has_any_source() {
             let has_exited = job.has_exited();
-            return Ok(Outcome::Recorded { next: session.finish()?, has_exited });
+            return Ok(Outcome::Recorded {
+                next: session.finish()?,
+                has_exited,
+            });
         }
         session.discard();
-        let reason = why_no_probes.filter(|_| options.level == super::Level::Minimal || !options.inject);
+        let reason =
+            why_no_probes.filter(|_| options.level == super::Level::Minimal || !options.inject);
         let reason = reason.unwrap_or("it did not load libtorch or use CUDA".into());
-        Ok(Outcome::Nothing(anyhow!("nothing was recorded from process {pid}: {reason}")))
+        Ok(Outcome::Nothing(anyhow!(
+            "nothing was recorded from process {pid}: {reason}"
+        )))
     }
 }

@@ -271,7 +271,10 @@ impl Host {
     /// Call it when the hits up to the window's end have been read.
     pub fn close_collectives(&mut self, job: &Job, ledger: &mut Ledger) {
         let now_ns = ledger.clock.now();
-        let unfinished = self.probes.iter_mut().flat_map(|it| it.unfinished_collectives(job, now_ns));
+        let unfinished = self
+            .probes
+            .iter_mut()
+            .flat_map(|it| it.unfinished_collectives(job, now_ns));
         unfinished.for_each(|call| ledger.recorder.collective(call));
     }
 

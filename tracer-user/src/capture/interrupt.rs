@@ -40,7 +40,11 @@ impl Interrupt {
             }
         }
         let dismissed = Arc::default();
-        Ok(Self { raised, dismissed, ignored })
+        Ok(Self {
+            raised,
+            dismissed,
+            ignored,
+        })
     }
 
     pub fn is_raised(&self) -> bool {
@@ -50,7 +54,10 @@ impl Interrupt {
     /// One that [`Self::dismiss`] raises alone.
     pub fn for_one_session(&self) -> Self {
         let dismissed = Arc::default();
-        Self { dismissed, ..self.clone() }
+        Self {
+            dismissed,
+            ..self.clone()
+        }
     }
 
     pub fn dismiss(&self) {

@@ -63,7 +63,9 @@ pub fn attach(pid: u32, options: &Options) -> Result<bool> {
     }
     let ranks = news.found.iter().map(|it| Some(it.rank?.number));
     let claim = match news.found.is_empty() {
-        true => Claim::Launch { is_distributed: true },
+        true => Claim::Launch {
+            is_distributed: true,
+        },
         false => Claim::Attach(ranks.collect()),
     };
     let probes = load_probes(options)?;
@@ -124,7 +126,10 @@ pub struct Launched {
 pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> Result<Launched> {
     let interrupt = Interrupt::catch()?;
     let words = std::iter::once(program).chain(arguments);
-    let (is_launcher, rank) = (is_launcher(words.map(OsString::as_os_str)), Rank::inherited());
+    let (is_launcher, rank) = (
+        is_launcher(words.map(OsString::as_os_str)),
+        Rank::inherited(),
+    );
     let is_distributed = is_launcher || rank.is_some() || is_shell(Path::new(program));
     let probes = load_probes(options)?;
     let output = Output::open(options, &Claim::Launch { is_distributed })?;
@@ -143,20 +148,32 @@ pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> 
         }
     };
     if let Err(error) = interrupt::forward_termination(child.id()) {
-        say(&format!("warning: SIGTERM will not be passed on to the job: {error}"));
+        say(&format!(
+            "warning: SIGTERM will not be passed on to the job: {error}"
+        ));
     }
     let capture = Job::open(child.id()).map(Arc::new).and_then(|root| {
         let mut tree = Tree::new(Arc::clone(&root), options);
         tree.needs_ranks = output.is_guest;
         let first = start.map(|it| (Worker::new(root, rank), it));
         first.iter().for_each(|(worker, _)| tree.presume(worker));
-        crew::record(tree, Vec::from_iter(first), (options, &interrupt), probes, output)
+        crew::record(
+            tree,
+            Vec::from_iter(first),
+            (options, &interrupt),
+            probes,
+            output,
+        )
     });
     Ok(Launched { child, capture })
 }
 
 /// `has_probes` is `None` for a command that is not itself traced.
-fn spawn(command: &mut Command, options: &Options, has_probes: Option<bool>) -> Result<(Child, Option<Start>)> {
+fn spawn(
+    command: &mut Command,
+    options: &Options,
+    has_probes: Option<bool>,
+) -> Result<(Child, Option<Start>)> {
     let ops = has_probes.is_some_and(|it| Recording::choose(options, it) == Recording::Observer);
     let orders = Orders {
         device: true,
@@ -166,7 +183,9 @@ fn spawn(command: &mut Command, options: &Options, has_probes: Option<bool>) -> 
     let injects = options.inject && has_probes.is_some();
     let sidecar = injects.then(|| Sidecar::for_launch(command, orders, ops));
     let sidecar = sidecar.transpose()?;
-    let nvtx = command.get_envs().find(|(name, _)| *name == "NVTX_INJECTION64_PATH");
+    let nvtx = command
+        .get_envs()
+        .find(|(name, _)| *name == "NVTX_INJECTION64_PATH");
     let nvtx = nvtx.and_then(|(_, path)| File::open(path?).ok());
     if injects && nvtx.is_none() && options.level != Level::Minimal {
         say(
@@ -181,7 +200,10 @@ fn spawn(command: &mut Command, options: &Options, has_probes: Option<bool>) -> 
         sidecar.launched(child.id());
         Device::launched(sidecar, orders)
     });
-    Ok((child, has_probes.map(|_| Start::Launched(Box::new(device), nvtx))))
+    Ok((
+        child,
+        has_probes.map(|_| Start::Launched(Box::new(device), nvtx)),
+    ))
 }
 
 /// A script may well run a launcher.

@@ -41,16 +41,18 @@ impl<'a> Output<'a> {
         };
         if let Some(writers) = &writers {
             let is_welcome = match claim {
-                Claim::Launch { is_distributed } => {
-                    (writers.iter()).any(|it| it.is_running() && (*is_distributed || it.host != host))
-                }
+                Claim::Launch { is_distributed } => (writers.iter())
+                    .any(|it| it.is_running() && (*is_distributed || it.host != host)),
                 Claim::Attach(ranks) => {
                     let is_new = |&rank: &u32| part_names(options, rank).is_empty();
                     !writers.is_empty() && ranks.as_ref().is_some_and(|it| it.iter().all(is_new))
                 }
             };
             if !is_welcome {
-                bail!("{} already exists: choose another path with -o, or remove it", options.shown_output());
+                bail!(
+                    "{} already exists: choose another path with -o, or remove it",
+                    options.shown_output()
+                );
             }
         }
         Ok(Self {
@@ -74,12 +76,22 @@ fn create(folder: &Path, claim: &Claim) -> Result<Option<Vec<Entry>>> {
     match fs::create_dir(folder) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
         made => {
-            let remedy = || format!("cannot create {}: choose another path with -o", folder.display());
+            let remedy = || {
+                format!(
+                    "cannot create {}: choose another path with -o",
+                    folder.display()
+                )
+            };
             return made.map(|()| None).with_context(remedy);
         }
     }
     let writers = || roster::read(folder).unwrap_or_default();
-    let may_race = matches!(claim, Claim::Launch { is_distributed: true } | Claim::Attach(Some(_)));
+    let may_race = matches!(
+        claim,
+        Claim::Launch {
+            is_distributed: true
+        } | Claim::Attach(Some(_))
+    );
     if may_race && writers().is_empty() {
         thread::sleep(CREATION);
     }
@@ -89,7 +101,9 @@ fn create(folder: &Path, claim: &Claim) -> Result<Option<Vec<Entry>>> {
 fn part_names(options: &Options, rank: u32) -> Vec<String> {
     match &options.store {
         // A store that is down must not keep a worker from being traced.
-        Some(store) => store.names_in(&Attempt::folder(rank as i32)).unwrap_or_default(),
+        Some(store) => store
+            .names_in(&Attempt::folder(rank as i32))
+            .unwrap_or_default(),
         None => Attempt::part_names(&options.output, rank as i32),
     }
 }

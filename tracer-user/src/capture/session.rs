@@ -461,10 +461,14 @@ impl<'a> Session<'a> {
             .arrange(&self.job, self.wanted.ops, used_only, &mut self.ledger);
         // A launched job is worth watching once it has become what it was launched for.
         let is_watched = self.wanted.ops && (self.device.has_torch || self.device.has_driver);
-        if self.monitors.switch(is_watched, &mut self.ledger) && self.options.level != Level::Minimal {
-            self.host.watch_collectives(&self.job, is_watched, &mut self.ledger);
+        if self.monitors.switch(is_watched, &mut self.ledger)
+            && self.options.level != Level::Minimal
+        {
+            self.host
+                .watch_collectives(&self.job, is_watched, &mut self.ledger);
             if self.options.system {
-                self.host.watch_stalls(&self.job, is_watched, &mut self.ledger);
+                self.host
+                    .watch_stalls(&self.job, is_watched, &mut self.ledger);
             }
         }
         self.stopwatch.note(self.actual(), self.ledger.clock.now());

@@ -80,7 +80,13 @@ impl<'a> Tree<'a> {
     }
 
     /// `holder` is the nearest ancestor that is traced.
-    fn visit(&mut self, job: Arc<Job>, parent: Option<&Likeness>, mut holder: Option<u32>, news: &mut News) {
+    fn visit(
+        &mut self,
+        job: Arc<Job>,
+        parent: Option<&Likeness>,
+        mut holder: Option<u32>,
+        news: &mut News,
+    ) {
         let pid = job.pid();
         let role = self.known.get(&pid).map(|(worker, role)| match role {
             _ if worker.is_busy.load(Ordering::Relaxed) => Role::Unwanted,
@@ -90,7 +96,10 @@ impl<'a> Tree<'a> {
             return;
         }
         let likeness = (job.command(), job.rank());
-        let is_traceable = || job.libraries().is_ok_and(|all| all.iter().any(|it| it.kind.is_traceable()));
+        let is_traceable = || {
+            job.libraries()
+                .is_ok_and(|all| all.iter().any(|it| it.kind.is_traceable()))
+        };
         match role {
             Some(Role::Presumed) if job.is_launcher() => self.dismiss(pid, news),
             Some(Role::Presumed) if !is_traceable() => {}
@@ -113,7 +122,13 @@ impl<'a> Tree<'a> {
         self.visit_children(&job, &likeness, holder, news);
     }
 
-    fn visit_children(&mut self, job: &Job, likeness: &Likeness, holder: Option<u32>, news: &mut News) {
+    fn visit_children(
+        &mut self,
+        job: &Job,
+        likeness: &Likeness,
+        holder: Option<u32>,
+        news: &mut News,
+    ) {
         for child in job.children() {
             self.visit(Arc::new(child), Some(likeness), holder, news);
         }
@@ -121,7 +136,13 @@ impl<'a> Tree<'a> {
 
     /// A process with a rank of another kind shows that its holder is a launcher.
     fn is_helper(&mut self, rank: Option<Rank>, holder: Option<u32>, news: &mut News) -> bool {
-        let Some((Worker { job, rank: held, .. }, Role::Traced)) = holder.and_then(|it| self.known.get(&it)) else {
+        let Some((
+            Worker {
+                job, rank: held, ..
+            },
+            Role::Traced,
+        )) = holder.and_then(|it| self.known.get(&it))
+        else {
             return false;
         };
         let is_helper = rank.is_none() || rank == *held;
@@ -148,7 +169,11 @@ impl<'a> Tree<'a> {
         }
         // A script that runs the job may still become it, and is then found like any other.
         let root = self.root.pid();
-        if self.known.get(&root).is_some_and(|it| it.1 == Role::Presumed) {
+        if self
+            .known
+            .get(&root)
+            .is_some_and(|it| it.1 == Role::Presumed)
+        {
             self.known.remove(&root);
             news.dismissed.push(root);
         }

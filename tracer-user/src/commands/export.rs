@@ -160,17 +160,17 @@ pub fn run(export: &Export) -> Result<()> {
         return export.write(&trace, &mut io::stdout()).map(drop);
     }
     let stats = upload::write_to(output, |path| {
-    let file = NewFile::check(path, "-o")?;
-    let trace = open(&export.trace)?;
-    file.write(|file| {
-        if !export.is_compressed() {
-            return export.write(&trace, file);
-        }
-        let mut gzip = GzEncoder::new(file, Compression::new(2));
-        let stats = export.write(&trace, &mut gzip)?;
-        gzip.finish()?;
-        Ok(stats)
-    })
+        let file = NewFile::check(path, "-o")?;
+        let trace = open(&export.trace)?;
+        file.write(|file| {
+            if !export.is_compressed() {
+                return export.write(&trace, file);
+            }
+            let mut gzip = GzEncoder::new(file, Compression::new(2));
+            let stats = export.write(&trace, &mut gzip)?;
+            gzip.finish()?;
+            Ok(stats)
+        })
     })?;
     let (what, viewer) = match format {
         Format::Folded => (

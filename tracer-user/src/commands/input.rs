@@ -35,7 +35,11 @@ pub fn local(path: &Path) -> Result<PathBuf> {
         Location::Local(path) => Ok(path),
         Location::Remote(url) => tracer_remote::mirror(&Store::open(url)?, &|bytes| {
             if bytes >= NOTABLE_BYTES {
-                say(&format!("fetching {} of {}", HumanBytes(bytes), path.display()));
+                say(&format!(
+                    "fetching {} of {}",
+                    HumanBytes(bytes),
+                    path.display()
+                ));
             }
         }),
     }

@@ -12,5 +12,5 @@ mod shell;
 pub mod sql;
 mod sweeper;
 pub mod top;
-pub mod upload;
 mod units;
+pub mod upload;

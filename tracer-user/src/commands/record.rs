@@ -168,10 +168,11 @@ pub fn run(arguments: &Record) -> Result<ExitCode> {
         return Ok(wrap_up(capture::attach(pid, &options), &options, spool));
     };
 
-    let Launched { mut child, capture } = match capture::launch(program, program_arguments, &options) {
-        Ok(launched) => launched,
-        Err(error) => return Ok(wrap_up(Err(error), &options, spool)),
-    };
+    let Launched { mut child, capture } =
+        match capture::launch(program, program_arguments, &options) {
+            Ok(launched) => launched,
+            Err(error) => return Ok(wrap_up(Err(error), &options, spool)),
+        };
     let ours = wrap_up(capture, &options, spool);
     if child.try_wait()?.is_none() {
         say(&format!(
@@ -198,7 +199,9 @@ fn wrap_up(capture: Result<bool>, options: &Options, spool: Option<Spool>) -> Ex
         }
         Err(error) => fail(&error),
     };
-    spool.map_or(Ok(()), upload::complete).map_or_else(|error| fail(&error), |()| status)
+    spool
+        .map_or(Ok(()), upload::complete)
+        .map_or_else(|error| fail(&error), |()| status)
 }
 
 fn summarise(options: &Options) -> Result<()> {

@@ -26,7 +26,9 @@ pub fn run(upload: &Upload) -> Result<()> {
 pub fn complete(mut spool: Spool) -> Result<()> {
     spool.finish().map_err(|error| {
         let folder = shell_word(&spool.folder);
-        anyhow!("{error:#}\nNothing is lost. To resume the upload, run:\n  systrace upload {folder}")
+        anyhow!(
+            "{error:#}\nNothing is lost. To resume the upload, run:\n  systrace upload {folder}"
+        )
     })?;
     spool.remove();
     Ok(())
@@ -39,7 +41,11 @@ pub fn write_to<T>(output: &Path, write: impl FnOnce(&Path) -> Result<T>) -> Res
         Location::Remote(url) => Spool::create(url)?,
     };
     let written = spool.store.is_taken().and_then(|is_taken| {
-        ensure!(!is_taken, "{} already exists: choose another path, or remove it", spool.store.url);
+        ensure!(
+            !is_taken,
+            "{} already exists: choose another path, or remove it",
+            spool.store.url
+        );
         write(&spool.content())
     });
     match written {

@@ -49,13 +49,19 @@ impl Rank {
     fn in_environment(environment: &[u8]) -> Option<Self> {
         Self::from(|name| {
             let mut settings = environment.split(|&byte| byte == 0);
-            let value = settings.find_map(|it| it.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+            let value =
+                settings.find_map(|it| it.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
             str::from_utf8(value?).ok()?.parse().ok()
         })
     }
 
     fn from(value_of: impl Fn(&str) -> Option<u32>) -> Option<Self> {
-        let set = |variable| Some(Self { number: value_of(variable)?, variable });
+        let set = |variable| {
+            Some(Self {
+                number: value_of(variable)?,
+                variable,
+            })
+        };
         VARIABLES.into_iter().find_map(set)
     }
 }
@@ -73,7 +79,12 @@ impl Job {
 }
 
 pub fn is_launcher<'a>(command: impl IntoIterator<Item = &'a OsStr>) -> bool {
-    let name = |word: &'a OsStr| Path::new(word).file_name().and_then(OsStr::to_str).unwrap_or("");
+    let name = |word: &'a OsStr| {
+        Path::new(word)
+            .file_name()
+            .and_then(OsStr::to_str)
+            .unwrap_or("")
+    };
     let mut names = command.into_iter().map(name);
     let program = match names.next() {
         Some(first) if first.starts_with("python") => names.find(|it| !it.starts_with('-')),

@@ -22,12 +22,18 @@ impl Job {
             // SAFETY: it is all integers.
             let mut registers: libc::user_regs_struct = unsafe { std::mem::zeroed() };
             (registers.rip, registers.rsp) = (words.next()??, words.next()??);
-            let place = unwind::stack(&modules, &registers)?.iter().find_map(|frame| {
-                let address = frame.function.wrapping_sub(frame.module.bias);
-                let place = functions.iter().position(|&it| it == address);
-                place.filter(|_| frame.module.soname == soname)
-            })?;
-            let own_id = thread.status().ok()?.nspid.and_then(|it| it.last().copied());
+            let place = unwind::stack(&modules, &registers)?
+                .iter()
+                .find_map(|frame| {
+                    let address = frame.function.wrapping_sub(frame.module.bias);
+                    let place = functions.iter().position(|&it| it == address);
+                    place.filter(|_| frame.module.soname == soname)
+                })?;
+            let own_id = thread
+                .status()
+                .ok()?
+                .nspid
+                .and_then(|it| it.last().copied());
             Some((own_id.unwrap_or(thread.tid) as u32, place))
         });
         Ok(found.collect())

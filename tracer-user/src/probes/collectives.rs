@@ -52,21 +52,33 @@ impl Collectives {
         let (tid, stack_pointer) = (Tid(hit.tid), hit.address);
         let is_exit = hit.tag.action() == Some(Action::Exit);
         let detail = match part {
-            Part::Nccl { operation, count, communicator, members } => {
-                let mut detail = self.detail(operation, words[communicator as usize], members, time_ns);
-                detail.bytes = nccl_bytes(&detail, words[count as usize], words[count as usize + 1]);
+            Part::Nccl {
+                operation,
+                count,
+                communicator,
+                members,
+            } => {
+                let mut detail =
+                    self.detail(operation, words[communicator as usize], members, time_ns);
+                detail.bytes =
+                    nccl_bytes(&detail, words[count as usize], words[count as usize + 1]);
                 detail
             }
-            Part::Gloo { operation, members, .. } if !is_exit => {
-                self.detail(operation, words[0], Some(members), time_ns)
-            }
+            Part::Gloo {
+                operation, members, ..
+            } if !is_exit => self.detail(operation, words[0], Some(members), time_ns),
             _ => Detail::default(),
         };
         if self.threads.len() > MAX_KNOWN {
             (self.threads).retain(|_, it| it.running.is_some() || it.group_depth > 0);
         }
         let thread = self.threads.entry(tid).or_default();
-        let call = |detail, course| Call { tid, start_ns: time_ns, detail, course };
+        let call = |detail, course| Call {
+            tid,
+            start_ns: time_ns,
+            detail,
+            course,
+        };
         if thread.group_depth == 0 {
             self.batches += 1;
             thread.batch = self.batches;
@@ -86,7 +98,7 @@ impl Collectives {
                 let batch = thread.batch;
                 return is_real.then(|| call(detail, Course::Enqueued { batch }));
             }
-            Part::GlooBuffer => thread.buffer_bytes = thread.buffer_bytes.max(Some(words[2])),
+            Part::GlooBuffer => thread.buffer_bytes = thread.buffer_bytes.max(Some(words[3])),
             Part::GlooSlot => {
                 if let Some((call, _)) = &mut thread.running {
                     call.detail.sequence.get_or_insert(words[1] as u32);
@@ -94,8 +106,14 @@ impl Collectives {
             }
             Part::Gloo { .. } if is_exit => return thread.end(time_ns, Status::Ok),
             Part::Gloo { operation, .. } => {
-                let bytes = thread.buffer_bytes.take().filter(|_| operation != Operation::Barrier);
-                thread.running = Some((call(Detail { bytes, ..detail }, Course::Open), stack_pointer));
+                let bytes = thread
+                    .buffer_bytes
+                    .take()
+                    .filter(|_| operation != Operation::Barrier);
+                thread.running = Some((
+                    call(Detail { bytes, ..detail }, Course::Open),
+                    stack_pointer,
+                ));
             }
         }
         None
@@ -104,7 +122,9 @@ impl Collectives {
     /// An exception was caught. gloo throws one when it times out, or loses a peer.
     pub fn catch(&mut self, hit: &Hit, time_ns: i64) -> Option<Call> {
         let thread = self.threads.get_mut(&Tid(hit.tid))?;
-        thread.running.filter(|&(_, entered)| entered <= hit.address)?;
+        thread
+            .running
+            .filter(|&(_, entered)| entered <= hit.address)?;
         thread.end(time_ns, Status::Unwound)
     }
 
@@ -114,19 +134,31 @@ impl Collectives {
         threads.filter_map(|(_, it)| Some(it.running?.0)).collect()
     }
 
-    fn detail(&mut self, operation: Operation, address: u64, at: Option<Members>, time_ns: i64) -> Detail {
+    fn detail(
+        &mut self,
+        operation: Operation,
+        address: u64,
+        at: Option<Members>,
+        time_ns: i64,
+    ) -> Detail {
         let known = self.communicators.get(&address).copied();
         let communicator = known.filter(|it| time_ns - it.read_ns < REREAD_NS);
         let communicator = communicator.unwrap_or_else(|| {
             // A job that has exited cannot be read.
-            let members = self.members(address, at).or(known.and_then(|it| it.members));
+            let members = self
+                .members(address, at)
+                .or(known.and_then(|it| it.members));
             let number = known.filter(|it| it.members == members).map(|it| it.number);
             self.numbered += u32::from(number.is_none());
             if self.communicators.len() > MAX_KNOWN {
                 self.communicators.clear();
             }
             let (number, read_ns) = (number.unwrap_or(self.numbered - 1), time_ns);
-            let read = Communicator { number, members, read_ns };
+            let read = Communicator {
+                number,
+                members,
+                read_ns,
+            };
             self.communicators.insert(address, read);
             read
         });
@@ -140,8 +172,10 @@ impl Collectives {
 
     fn members(&self, address: u64, at: Option<Members>) -> Option<(u32, u32)> {
         let (memory, at) = self.memory.as_ref().zip(at)?;
-        let [rank, size] = [at.rank_at, at.size_at].map(|it| memory.read::<u32>(address.wrapping_add(it)));
-        rank.zip(size).filter(|&(rank, size)| rank < size && size <= MAX_GROUP_SIZE)
+        let [rank, size] =
+            [at.rank_at, at.size_at].map(|it| memory.read::<u32>(address.wrapping_add(it)));
+        rank.zip(size)
+            .filter(|&(rank, size)| rank < size && size <= MAX_GROUP_SIZE)
     }
 }
 

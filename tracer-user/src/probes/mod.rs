@@ -188,15 +188,21 @@ impl Probes {
     pub fn unfinished_collectives(&mut self, job: &Job, now_ns: i64) -> Vec<Call> {
         const SILENCE_NS: i64 = 500_000_000;
         let mut calls = self.collectives.take_running();
-        if !calls.is_empty() || now_ns - SILENCE_NS < self.collectives_from_ns.max(self.latest_collective_ns) {
+        if !calls.is_empty()
+            || now_ns - SILENCE_NS < self.collectives_from_ns.max(self.latest_collective_ns)
+        {
             return calls;
         }
         let algorithms = self.functions.iter().filter_map(|it| match it.part? {
-            Part::Gloo { operation, address, .. } => Some((operation, address)),
+            Part::Gloo {
+                operation, address, ..
+            } => Some((operation, address)),
             _ => None,
         });
         let (operations, addresses): (Vec<_>, Vec<_>) = algorithms.unzip();
-        let asleep = job.asleep_in("libtorch_cpu.so", &addresses).unwrap_or_default();
+        let asleep = job
+            .asleep_in("libtorch_cpu.so", &addresses)
+            .unwrap_or_default();
         calls.extend(asleep.into_iter().map(|(tid, place)| Call {
             tid: Tid(tid),
             start_ns: self.collectives_from_ns.max(self.latest_collective_ns),
@@ -292,10 +298,14 @@ impl Probes {
                 None => {
                     self.frames.feed(&hit, time_ns, name, out);
                     let is_catch = hit.tag.action() == Some(Action::Catch);
-                    is_catch.then(|| self.collectives.catch(&hit, time_ns)).flatten()
+                    is_catch
+                        .then(|| self.collectives.catch(&hit, time_ns))
+                        .flatten()
                 }
             };
-            collective.into_iter().for_each(|it| out.recorder.collective(it));
+            collective
+                .into_iter()
+                .for_each(|it| out.recorder.collective(it));
             self.latest_ns = time_ns;
         });
         let more = count == HITS_A_DRAIN;

@@ -9,3 +9,12 @@ pub fn pinned() -> PathBuf {
     let cache = env::var_os("SYSTRACE_CACHE").map_or_else(home_cache, PathBuf::from);
     cache.join("torch-2.11.0/bin/python")
 }
+
+/// One for each PyTorch release under test.
+#[allow(dead_code, reason = "not every test that includes this file needs it")]
+pub fn all() -> Vec<PathBuf> {
+    match env::var_os("SYSTRACE_TEST_PYTHONS") {
+        Some(list) => env::split_paths(&list).collect(),
+        None => vec![pinned()],
+    }
+}

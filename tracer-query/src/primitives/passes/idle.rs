@@ -213,12 +213,20 @@ fn read_host(rank: &Rank) -> Result<(Host, Launches)> {
             log.stall(tid, cause, times);
         },
     )?;
-    rank.scan(Table::Collectives, &["backend", "start_ns", "dur_ns"], |it| {
-        let (backends, starts, durations) = (it.text("backend"), it.integers("start_ns"), it.integers("dur_ns"));
-        for row in (0..it.len()).filter(|&row| backends.get(row) == "gloo") {
-            log.exchange(span(starts.value(row), known(&durations, row).unwrap_or(0)));
-        }
-    })?;
+    rank.scan(
+        Table::Collectives,
+        &["backend", "start_ns", "dur_ns"],
+        |it| {
+            let (backends, starts, durations) = (
+                it.text("backend"),
+                it.integers("start_ns"),
+                it.integers("dur_ns"),
+            );
+            for row in (0..it.len()).filter(|&row| backends.get(row) == "gloo") {
+                log.exchange(span(starts.value(row), known(&durations, row).unwrap_or(0)));
+            }
+        },
+    )?;
     let mut recorded = rank.coverage("ops")?;
     if recorded.is_empty() {
         recorded.push(EVER);

@@ -59,7 +59,14 @@ pub(super) fn tables(
     threads: usize,
     memory: usize,
 ) -> Vec<(&'static str, Arc<dyn TableProvider>)> {
-    let by_rank = [&device::PASS, &host::PASS, &memory::PASS, &idle::PIECES, &idle::TOTALS, &sites::PASS];
+    let by_rank = [
+        &device::PASS,
+        &host::PASS,
+        &memory::PASS,
+        &idle::PIECES,
+        &idle::TOTALS,
+        &sites::PASS,
+    ];
     let joint = [&across::EACH, &across::TOTALS, &across::HANGS];
     let passes = (by_rank.map(Kind::ByRank).into_iter()).chain(joint.map(Kind::Joint));
     let mut tables = Vec::<(_, Arc<dyn TableProvider>)>::new();
@@ -118,7 +125,10 @@ impl Results {
             };
             kept.insert(ranks.clone(), made);
         }
-        Ok(kept[&ranks].iter().map(|made| made[index].clone()).collect())
+        Ok(kept[&ranks]
+            .iter()
+            .map(|made| made[index].clone())
+            .collect())
     }
 
     fn compute(&self, pass: &Pass, wanted: &OnlyRanks) -> Result<Vec<Vec<RecordBatch>>> {
@@ -158,7 +168,10 @@ impl TableProvider for Computed {
         TableType::Base
     }
 
-    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> datafusion::error::Result<Vec<TableProviderFilterPushDown>> {
+    fn supports_filters_pushdown(
+        &self,
+        filters: &[&Expr],
+    ) -> datafusion::error::Result<Vec<TableProviderFilterPushDown>> {
         Ok(only_ranks::support(filters))
     }
 
@@ -170,7 +183,10 @@ impl TableProvider for Computed {
         filters: &[Expr],
         _: Option<usize>,
     ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
-        let batches = self.results.table(self.index, OnlyRanks::of(filters)).map_err(external)?;
+        let batches = self
+            .results
+            .table(self.index, OnlyRanks::of(filters))
+            .map_err(external)?;
         Ok(MemorySourceConfig::try_new_exec(
             &[batches],
             self.schema(),

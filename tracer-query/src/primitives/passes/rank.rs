@@ -32,10 +32,16 @@ impl Rank {
     }
 
     /// The `wanted` ranks that have rows in `tables`, each of which is listed by the column beside it.
-    pub(super) fn all(trace: &Path, tables: &[(Table, &str)], wanted: &dyn Fn(i32) -> bool) -> Result<Vec<Self>> {
+    pub(super) fn all(
+        trace: &Path,
+        tables: &[(Table, &str)],
+        wanted: &dyn Fn(i32) -> bool,
+    ) -> Result<Vec<Self>> {
         let mut ranks = BTreeMap::new();
         for &(table, key) in tables {
-            for (rank, groups) in parts::by_rank(parts::row_groups_of(trace, &[table], key, wanted)?) {
+            for (rank, groups) in
+                parts::by_rank(parts::row_groups_of(trace, &[table], key, wanted)?)
+            {
                 let all = ranks.entry(rank).or_insert_with(|| Self::new(rank));
                 all.groups.extend(groups);
             }

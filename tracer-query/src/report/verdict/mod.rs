@@ -93,6 +93,8 @@ impl Verdict {
             Some(basis) => Self::of_device(&basis),
             None => cpu::verdict(report),
         };
+        let stake = |advice: &Advice| advice.share.unwrap_or(0.0);
+        verdict.advice.sort_by(|a, b| stake(b).total_cmp(&stake(a)));
         match peers::hang(report) {
             Some(hang) => verdict = hang,
             None => peers::add_stragglers(report, &mut verdict),
@@ -101,8 +103,6 @@ impl Verdict {
             let note = "The capture is still running or was cut short, so its end is missing.";
             verdict.caveats.push(note.to_owned());
         }
-        let stake = |advice: &Advice| advice.share.unwrap_or(0.0);
-        verdict.advice.sort_by(|a, b| stake(b).total_cmp(&stake(a)));
         verdict.hottest_kernel = Inspection::of(report).filter(|_| verdict.bound != Bound::Hang);
         verdict
     }

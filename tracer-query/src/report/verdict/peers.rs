@@ -20,17 +20,39 @@ pub(super) fn hang(report: &Report) -> Option<Verdict> {
     let ranks = |all: &[&Hang]| listed(&Vec::from_iter(all.iter().map(|it| it.rank)));
     let mut groups = stuck.clone();
     groups.sort_by_key(|it| (collective(it), it.rank));
-    let groups: Vec<_> = groups.chunk_by(|a, b| collective(a) == collective(b)).collect();
+    let groups: Vec<_> = groups
+        .chunk_by(|a, b| collective(a) == collective(b))
+        .collect();
     let waits = groups.iter().take(MOST_NAMED).map(|group| {
-        let waited_ns = group.iter().filter_map(|it| it.waited_ns).max().unwrap_or(0);
-        format!("In {}, for at least {}: {}.", collective(group[0]), duration(waited_ns as f64), ranks(group))
+        let waited_ns = group
+            .iter()
+            .filter_map(|it| it.waited_ns)
+            .max()
+            .unwrap_or(0);
+        format!(
+            "In {}, for at least {}: {}.",
+            collective(group[0]),
+            duration(waited_ns as f64),
+            ranks(group)
+        )
     });
     let evidence = waits.chain(absent.iter().take(MOST_NAMED).map(|it| whereabouts(it)));
-    let unseen = first.group_size.map(|it| it - report.rank_count()).filter(|&it| it > 0);
-    let unseen = unseen.map(|it| format!("The trace lacks at least {} of the group's ranks.", count(it)));
+    let unseen = first
+        .group_size
+        .map(|it| it - report.rank_count())
+        .filter(|&it| it > 0);
+    let unseen = unseen.map(|it| {
+        format!(
+            "The trace lacks at least {} of the group's ranks.",
+            count(it)
+        )
+    });
     let (headline, advice) = match absent.len() {
         0 => (
-            format!("The job hangs in {}, and every rank of the trace waits in a collective.", collective(first)),
+            format!(
+                "The job hangs in {}, and every rank of the trace waits in a collective.",
+                collective(first)
+            ),
             "Record the other nodes too. If these are all, check that the ranks call the same \
              collectives in the same order, and then the network.",
         ),
@@ -64,8 +86,14 @@ fn whereabouts(it: &Hang) -> String {
         Some(_) => "is blocked on I/O",
         None => "is elsewhere",
     };
-    let op = it.op.as_ref().map_or(String::new(), |op| format!(" in {}", named(op)));
-    let line = it.source_line.as_ref().map_or(String::new(), |line| format!(" at {line}"));
+    let op = it
+        .op
+        .as_ref()
+        .map_or(String::new(), |op| format!(" in {}", named(op)));
+    let line = it
+        .source_line
+        .as_ref()
+        .map_or(String::new(), |line| format!(" at {line}"));
     format!("Rank {} {state}{op}{line}.", it.rank)
 }
 
@@ -73,33 +101,55 @@ fn whereabouts(it: &Hang) -> String {
 pub(super) fn add_stragglers(report: &Report, verdict: &mut Verdict) {
     let all = &report.stragglers.rows;
     let usual_ns = all.get(all.len().div_ceil(2)).map_or(0, |it| it.delay_ns);
-    let late = all.iter().filter(|it| it.delay_share >= Some(NOTABLE) && it.delay_ns >= OUTSTANDING * usual_ns);
+    let late = all
+        .iter()
+        .filter(|it| it.delay_share >= Some(NOTABLE) && it.delay_ns >= OUTSTANDING * usual_ns);
     for (place, it) in late.take(MOST_NAMED).enumerate() {
         let (rank, share) = (it.rank, it.delay_share.unwrap_or(0.0));
         let (doing, remedy) = match it.doing.as_deref() {
-            Some("compute") => (Some("computes on its device"), "Balance the work, or check that device's clocks."),
-            Some("copies") => (Some("copies"), "Look at its copies, and at its device's link to the host."),
+            Some("compute") => (
+                Some("computes on its device"),
+                "Balance the work, or check that device's clocks.",
+            ),
+            Some("copies") => (
+                Some("copies"),
+                "Look at its copies, and at its device's link to the host.",
+            ),
             Some(cause) => {
-                let wording = Wording::of(if cause == "asleep" { "unknown: asleep" } else { cause });
+                let wording = Wording::of(if cause == "asleep" {
+                    "unknown: asleep"
+                } else {
+                    cause
+                });
                 (Some(wording.doing), wording.advice)
             }
-            None => (None, "Compare its timeline with another rank's (systrace export --ranks)."),
+            None => (
+                None,
+                "Compare its timeline with another rank's (systrace export --ranks).",
+            ),
         };
         let delay = match it.step_delay_ns {
             Some(ns) => format!("{} a step", duration(ns as f64)),
             None => duration(it.delay_ns as f64),
         };
-        let doing = doing.map_or(String::new(), |it| format!(" For longer than the others, it {it}."));
-        let evidence = format!(
-            "Rank {rank} comes last to {} of its collectives, and keeps the others waiting for {delay}.{doing}",
-            percent(it.last_share)
-        );
+        let doing = doing.map_or(String::new(), |it| {
+            format!(" For longer than the others, it {it}.")
+        });
+        let evidence = format!("Rank {rank} keeps the others waiting for {delay}.{doing}");
         verdict.evidence.insert(place, evidence);
-        verdict.advice.push(Advice::new(report, share, format!("Start with rank {rank}. {remedy}")));
         if place == 0 && matches!(verdict.bound, Bound::Communication | Bound::Cpu) {
             verdict.bound = Bound::Straggler;
-            verdict.headline =
-                format!("Rank {rank} holds the job up: the others wait for it for {} of the time.", percent(share));
+            verdict.headline = format!(
+                "Rank {rank} holds the job up: the others wait for it for {} of the time.",
+                percent(share)
+            );
         }
+        // Its delay is part of what other advice has at stake, and the cause of that.
+        let turn = match verdict.bound {
+            Bound::Straggler => place,
+            _ => verdict.advice.partition_point(|it| it.share > Some(share)),
+        };
+        let advice = Advice::new(report, share, format!("Start with rank {rank}. {remedy}"));
+        verdict.advice.insert(turn, advice);
     }
 }

@@ -47,7 +47,14 @@ impl Collectives {
                 let (row, has_kernel) = (row(Backend::Nccl), false);
                 let is_earlier = |it: &Enqueued| it.row.start_ns <= call.start_ns;
                 let place = self.enqueued.partition_point(is_earlier);
-                return self.enqueued.insert(place, Enqueued { row, batch, has_kernel });
+                return self.enqueued.insert(
+                    place,
+                    Enqueued {
+                        row,
+                        batch,
+                        has_kernel,
+                    },
+                );
             }
             Course::Ran { end_ns, status } => row(Backend::Gloo).ended(end_ns, status),
             Course::Open => row(Backend::Gloo),
@@ -128,7 +135,8 @@ impl Collectives {
         loop {
             let &(row, is_span) = self.ended.front()?;
             let is_repeat = is_span && self.witnesses.supersede(&row);
-            let is_sure = !is_span || self.witnesses.gloo_probes || row.start_ns < now_ns - DOUBT_NS;
+            let is_sure =
+                !is_span || self.witnesses.gloo_probes || row.start_ns < now_ns - DOUBT_NS;
             let is_ready = is_sure && row.start_ns < horizon_ns;
             if !(is_repeat || is_ready || self.ended.len() > MAX_WAITING) {
                 return None;
@@ -165,20 +173,26 @@ impl Collectives {
     pub(in crate::join) fn release(now_ns: i64, steps: &Steps, out: &mut Output<impl Sink>) {
         let (all, coverage) = (&mut *out.collectives, out.coverage);
         if now_ns == NEVER {
-            all.ended.extend(all.open.drain().map(|(_, row)| (row, true)));
+            all.ended
+                .extend(all.open.drain().map(|(_, row)| (row, true)));
         }
-        let horizon_ns = if now_ns == NEVER { NEVER } else { steps.horizon() };
+        let horizon_ns = if now_ns == NEVER {
+            NEVER
+        } else {
+            steps.horizon()
+        };
         let sees_kernels = |time_ns| coverage.covers(Source::Cupti, time_ns, time_ns);
         while let Some(mut row) = (all.next_ended(now_ns, horizon_ns))
             .or_else(|| all.next_stranded(now_ns, horizon_ns, sees_kernels))
         {
             // One that hangs matters whenever it began.
-            let is_open = row.status == Status::Open;
-            if is_open {
+            let hangs =
+                row.status == Status::Open && row.start_ns < coverage.window.end - SECOND / 2;
+            if hangs {
                 row.start_ns = row.start_ns.max(coverage.window.start);
             }
             if coverage.window.contains(&row.start_ns)
-                && (is_open || out.selector.keeps_op(row.start_ns))
+                && (hangs || out.selector.keeps_op(row.start_ns))
             {
                 row.step = steps.at(row.start_ns);
                 out.sink.collective(row);

@@ -57,7 +57,12 @@ impl Replayed {
     ) -> CollectiveRow {
         self.witnesses.device = true;
         let detail = given.or_else(|| self.details.get(&by.op?).copied());
-        of_kernel(backend, detail.unwrap_or(operation.into()), &kernel.execution, by)
+        of_kernel(
+            backend,
+            detail.unwrap_or(operation.into()),
+            &kernel.execution,
+            by,
+        )
     }
 
     pub fn finish(self, sink: &mut impl Sink) {

@@ -30,7 +30,8 @@ pub enum Part {
         /// In the library.
         address: u64,
     },
-    /// Before an algorithm, each of its buffers is made with its size as the third argument.
+    /// Before an algorithm, each of its buffers is made. The size follows the result, `this` and
+    /// the address.
     GlooBuffer,
     /// An algorithm first makes a slot of the process group's count of collectives.
     GlooSlot,
@@ -64,7 +65,10 @@ pub fn field_given_by(accessor: &Body) -> Option<u64> {
     let is_field = |it: &Instruction, code| {
         it.code() == code
             && it.memory_index() == Register::None
-            && !matches!(it.memory_base(), Register::None | Register::RSP | Register::RIP)
+            && !matches!(
+                it.memory_base(),
+                Register::None | Register::RSP | Register::RIP
+            )
     };
     let instructions = accessor.instructions();
     instructions.iter().enumerate().find_map(|(index, load)| {
@@ -93,10 +97,20 @@ pub fn of_gloo(symbol: &[u8]) -> Option<Gloo> {
     let rest = str::from_utf8(symbol.strip_prefix(b"_ZN4gloo")?).ok()?;
     // The exported `allreduce` only jumps to the local one.
     const ALGORITHMS: [&str; 10] = [
-        "12_GLOBAL__N_19allreduce", "9allgather", "10allgatherv", "8alltoall", "9alltoallv",
-        "9broadcast", "6reduce", "6gather", "7scatter", "7barrier",
+        "12_GLOBAL__N_19allreduce",
+        "9allgather",
+        "10allgatherv",
+        "8alltoall",
+        "9alltoallv",
+        "9broadcast",
+        "6reduce",
+        "6gather",
+        "7scatter",
+        "7barrier",
     ];
-    let algorithm = rest.split_once("ER").filter(|(name, _)| ALGORITHMS.contains(name));
+    let algorithm = rest
+        .split_once("ER")
+        .filter(|(name, _)| ALGORITHMS.contains(name));
     match rest {
         _ if rest.contains('.') => None,
         "7Context19createUnboundBufferEPvm" => Some(Gloo::Buffer),

@@ -225,16 +225,29 @@ impl Planner<'_> {
     }
 
     fn gloo(&mut self, function: Gloo, body: &Body, extent: Extent, is_virtual: bool) {
-        let entry = body.entry(Keep::StackAndArguments);
+        let entry = body.entry(Keep::StackAndAllArguments);
         let (part, sites) = match function {
             _ if self.scope == Scope::Common => return,
             Gloo::DeletingDestructor => return,
-            Gloo::Buffer => (Part::GlooBuffer, self.locate(entry, Action::EnterWithArguments)),
-            Gloo::Slot => (Part::GlooSlot, self.locate(entry, Action::EnterWithArguments)),
+            Gloo::Buffer => (
+                Part::GlooBuffer,
+                self.locate(entry, Action::EnterWithArguments),
+            ),
+            Gloo::Slot => (
+                Part::GlooSlot,
+                self.locate(entry, Action::EnterWithArguments),
+            ),
             Gloo::Algorithm(operation) => {
                 let rank_at = if is_virtual { 8 } else { 0 };
-                let members = Members { rank_at, size_at: rank_at + 4 };
-                let part = Part::Gloo { operation, members, address: extent.address };
+                let members = Members {
+                    rank_at,
+                    size_at: rank_at + 4,
+                };
+                let part = Part::Gloo {
+                    operation,
+                    members,
+                    address: extent.address,
+                };
                 let exits = self.locate(body.returns(), Action::Exit);
                 let sites = exits.zip(self.locate(entry, Action::EnterWithPointee));
                 (part, sites.map(|(exits, entry)| [exits, entry].concat()))
@@ -245,7 +258,12 @@ impl Planner<'_> {
 
     /// Returns the plan's gaps.
     fn nccl(&mut self) -> Result<Vec<String>> {
-        let mut field = |name| Ok::<_, anyhow::Error>(self.export(name)?.and_then(|it| collectives::field_given_by(&it)));
+        let mut field = |name| {
+            Ok::<_, anyhow::Error>(
+                self.export(name)?
+                    .and_then(|it| collectives::field_given_by(&it)),
+            )
+        };
         let members = field("ncclCommUserRank")?.zip(field("ncclCommCount")?);
         let members = members.map(|(rank_at, size_at)| Members { rank_at, size_at });
         let mut parts = Vec::new();
@@ -254,13 +272,17 @@ impl Planner<'_> {
             parts.extend(part.map(|it| (String::from_utf8_lossy(symbol).into_owned(), it, extent)));
         })?;
         for (name, part, extent) in parts {
-            if let Some(body) = self.body(extent).filter(|_| self.scope == Scope::Everything) {
+            if let Some(body) = self
+                .body(extent)
+                .filter(|_| self.scope == Scope::Everything)
+            {
                 let site = body.entry(Keep::StackAndAllArguments);
                 let sites = self.locate(site, Action::EnterWithArguments);
                 self.add(Role::Collective(part), &name, sites);
             }
         }
-        let gap = "this NCCL's communicators cannot be read, so collectives lack their group's size";
+        let gap =
+            "this NCCL's communicators cannot be read, so collectives lack their group's size";
         Ok(Vec::from_iter(members.is_none().then(|| gap.to_owned())))
     }
 

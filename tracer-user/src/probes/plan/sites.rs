@@ -228,9 +228,9 @@ fn is_emulated(instruction: &Instruction) -> bool {
 
 /// Plain integer instructions, which every kernel runs correctly out of line.
 fn is_safe_to_step(instruction: &Instruction) -> bool {
-    use Mnemonic::{Add, Cmp, Endbr64, Lea, Mov, Movzx, Nop, Push, Sub, Test, Xor};
+    use Mnemonic::{Add, Cmp, Endbr64, Lea, Mov, Movzx, Nop, Push, Shl, Sub, Test, Xor};
     let plain = [
-        Add, Cmp, Endbr64, Lea, Mov, Movzx, Nop, Push, Sub, Test, Xor,
+        Add, Cmp, Endbr64, Lea, Mov, Movzx, Nop, Push, Shl, Sub, Test, Xor,
     ];
     let sets_segment = instruction.op0_kind() == OpKind::Register
         && instruction.op0_register().is_segment_register();

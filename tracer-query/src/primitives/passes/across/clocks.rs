@@ -36,7 +36,10 @@ pub struct Fit {
 /// For each member. `None` where nothing ties its clock to the first.
 pub fn fit(members: &[Member]) -> Vec<Option<Fit>> {
     let mut speakers = BTreeMap::new();
-    for member in members.iter().filter(|it| it.shares.iter().any(Share::is_symmetric)) {
+    for member in members
+        .iter()
+        .filter(|it| it.shares.iter().any(Share::is_symmetric))
+    {
         speakers.entry(&member.clock).or_insert(member);
     }
     let mut waiting: Vec<&Member> = speakers.into_values().collect();
@@ -62,7 +65,10 @@ pub fn fit(members: &[Member]) -> Vec<Option<Fit>> {
             }
         }
     }
-    members.iter().map(|it| fits.get(&it.clock).copied()).collect()
+    members
+        .iter()
+        .map(|it| fits.get(&it.clock).copied())
+        .collect()
 }
 
 fn ends_by_kind(member: &Member) -> FxHashMap<Kind, Vec<i64>> {
@@ -74,7 +80,10 @@ fn ends_by_kind(member: &Member) -> FxHashMap<Kind, Vec<i64>> {
 }
 
 fn between(reference: &FxHashMap<Kind, Vec<i64>>, member: &Member) -> Option<Fit> {
-    let shared = member.shares.iter().filter(|it| reference.contains_key(&it.kind));
+    let shared = member
+        .shares
+        .iter()
+        .filter(|it| reference.contains_key(&it.kind));
     let mut voters: Vec<_> = shared.collect();
     // The largest groups are the likeliest to hold both ranks, and a device's times the sharpest.
     let merit = |it: &&Share| (it.kind.backend != Backend::Gloo, it.kind.size);
@@ -91,12 +100,21 @@ fn between(reference: &FxHashMap<Kind, Vec<i64>>, member: &Member) -> Option<Fit
     for voter in voters {
         let (ends, own_ns) = (&reference[&voter.kind], voter.times.end);
         let near = ends.partition_point(|&it| it < own_ns);
-        let offsets = ends[near.saturating_sub(REACH)..].iter().take(2 * REACH).map(|it| own_ns - it);
-        votes.extend(offsets.filter(|it| it.abs() <= MAX_OFFSET_NS || voter.kind.sequence.is_some()));
+        let offsets = ends[near.saturating_sub(REACH)..]
+            .iter()
+            .take(2 * REACH)
+            .map(|it| own_ns - it);
+        votes.extend(
+            offsets.filter(|it| it.abs() <= MAX_OFFSET_NS || voter.kind.sequence.is_some()),
+        );
     }
     votes.sort_unstable();
     let is_numbered = voters.iter().all(|it| it.kind.sequence.is_some());
-    let crowd = if is_numbered { &votes[..] } else { densest(&votes, spread_ns)? };
+    let crowd = if is_numbered {
+        &votes[..]
+    } else {
+        densest(&votes, spread_ns)?
+    };
     if crowd.len() < LEAST_VOTES.max(voters.len() / 3) {
         return None;
     }
@@ -106,7 +124,11 @@ fn between(reference: &FxHashMap<Kind, Vec<i64>>, member: &Member) -> Option<Fit
     let is_clear = quantile(2).abs() > error_ns.max(least_ns);
     Some(Fit {
         offset_ns: if is_clear { quantile(2) } else { 0 },
-        error_ns: if is_clear { error_ns } else { error_ns + quantile(2).abs() },
+        error_ns: if is_clear {
+            error_ns
+        } else {
+            error_ns + quantile(2).abs()
+        },
         matches: crowd.len() as i64,
     })
 }
@@ -119,6 +141,8 @@ fn densest(votes: &[i64], spread_ns: i64) -> Option<&[i64]> {
         &rest[..rest.partition_point(|it| it - rest[0] <= spread_ns)]
     };
     let most = (0..votes.len()).map(from).map(<[i64]>::len).max()?;
-    let rivals = (0..votes.len()).map(from).filter(|it| 10 * it.len() >= 9 * most);
+    let rivals = (0..votes.len())
+        .map(from)
+        .filter(|it| 10 * it.len() >= 9 * most);
     rivals.min_by_key(|it| it[it.len() / 2].abs())
 }

@@ -49,7 +49,10 @@ pub fn meetings(members: &[Member]) -> Vec<Vec<Option<Meeting>>> {
     }
     groups.sort_unstable_by_key(|group| (share(group[0]).times.end, group[0]));
 
-    let mut meetings: Vec<_> = members.iter().map(|it| vec![None; it.shares.len()]).collect();
+    let mut meetings: Vec<_> = members
+        .iter()
+        .map(|it| vec![None; it.shares.len()])
+        .collect();
     for (group, instance) in groups.iter_mut().zip(0..) {
         group.sort_unstable_by_key(|&it| (share(it).times.start, it));
         let start_ns = |order: usize| share(group[order]).times.start;
@@ -69,7 +72,12 @@ pub fn meetings(members: &[Member]) -> Vec<Vec<Option<Meeting>>> {
 }
 
 /// `places` are of one kind, in order of end.
-fn gather<'a>(places: &[Place], share: &impl Fn(Place) -> &'a Share, world: usize, groups: &mut Vec<Vec<Place>>) {
+fn gather<'a>(
+    places: &[Place],
+    share: &impl Fn(Place) -> &'a Share,
+    world: usize,
+    groups: &mut Vec<Vec<Place>>,
+) {
     let mut is_taken = vec![false; places.len()];
     let (mut ranks, mut seats) = (FxHashSet::default(), FxHashSet::default());
     for first in 0..places.len() {
@@ -78,14 +86,17 @@ fn gather<'a>(places: &[Place], share: &impl Fn(Place) -> &'a Share, world: usiz
         }
         let Share { kind, times, .. } = share(places[first]);
         let size = kind.size.map_or(world, |it| it as usize);
-        let is_unique = kind.sequence.is_some() || kind.group.is_some() || kind.size.is_some() && size >= world;
+        let is_unique =
+            kind.sequence.is_some() || kind.group.is_some() || kind.size.is_some() && size >= world;
         let mut group = Vec::new();
         ranks.clear();
         seats.clear();
         for index in (first..places.len()).take(PATIENCE * world) {
             let (place, other) = (places[index], share(places[index]));
             let length_ns = times.end - times.start;
-            if group.len() >= size || !is_unique && other.times.end - times.end > END_SPREAD_NS + length_ns / 10 {
+            if group.len() >= size
+                || !is_unique && other.times.end - times.end > END_SPREAD_NS + length_ns / 10
+            {
                 break;
             }
             let is_together = other.times.start <= times.end + SLACK_NS;

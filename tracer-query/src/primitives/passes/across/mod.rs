@@ -84,7 +84,13 @@ fn align(trace: &Path) -> Result<Vec<Aligned>> {
     }
     let meetings = matching::meetings(&members);
     let all = members.into_iter().zip(fits).zip(meetings);
-    Ok(all.map(|((member, fit), meetings)| Aligned { member, fit, meetings }).collect())
+    Ok(all
+        .map(|((member, fit), meetings)| Aligned {
+            member,
+            fit,
+            meetings,
+        })
+        .collect())
 }
 
 fn each(trace: &Path) -> Result<Vec<Vec<RecordBatch>>> {
@@ -94,7 +100,12 @@ fn each(trace: &Path) -> Result<Vec<Vec<RecordBatch>>> {
             let times = &share.times;
             rows.text(text(share.kind.operation))
                 .text(text(share.kind.backend))
-                .integers([share.step, Some(times.start), Some(times.end - times.start), share.bytes])
+                .integers([
+                    share.step,
+                    Some(times.start),
+                    Some(times.end - times.start),
+                    share.bytes,
+                ])
                 .integers([meeting.map(|it| it.instance), meeting.map(|it| it.ranks)])
                 .integers([meeting.map(|it| it.wait_ns), meeting.map(|it| it.late_ns)])
                 .float(bus_bytes(share, meeting));
@@ -127,7 +138,10 @@ fn delays(rank: &Aligned) -> Rows {
         delays.add(start_ns - meeting.late_ns..start_ns);
         steps.extend(share.step);
         (matched, last) = (matched + 1, last + i64::from(meeting.is_last));
-        (first_ns, end_ns) = (first_ns.min(start_ns - meeting.late_ns), end_ns.max(share.times.end));
+        (first_ns, end_ns) = (
+            first_ns.min(start_ns - meeting.late_ns),
+            end_ns.max(share.times.end),
+        );
     }
     let mut rows = Rows::new(&TOTALS.makes[1]);
     if matched > 0 {
@@ -154,8 +168,13 @@ fn groups(rank: &Aligned) -> Rows {
     };
     let mut totals = BTreeMap::<(Operation, Backend), Total>::new();
     for (share, &meeting) in rank.member.shares.iter().zip(&rank.meetings) {
-        let total = totals.entry((share.kind.operation, share.kind.backend)).or_default();
-        let (dur_ns, wait_ns) = (share.times.end - share.times.start, meeting.map(|it| it.wait_ns));
+        let total = totals
+            .entry((share.kind.operation, share.kind.backend))
+            .or_default();
+        let (dur_ns, wait_ns) = (
+            share.times.end - share.times.start,
+            meeting.map(|it| it.wait_ns),
+        );
         (total.calls, total.total_ns) = (total.calls + 1, total.total_ns + dur_ns);
         add(&mut total.wait_ns, wait_ns);
         add(&mut total.bytes, share.bytes);
@@ -168,7 +187,13 @@ fn groups(rank: &Aligned) -> Rows {
     for ((operation, backend), it) in totals {
         rows.text(text(operation))
             .text(text(backend))
-            .integers([Some(it.calls), Some(it.total_ns), it.wait_ns, it.bytes, Some(it.moving_ns)])
+            .integers([
+                Some(it.calls),
+                Some(it.total_ns),
+                it.wait_ns,
+                it.bytes,
+                Some(it.moving_ns),
+            ])
             .float(Some(it.bus_bytes));
     }
     rows
@@ -177,7 +202,11 @@ fn groups(rank: &Aligned) -> Rows {
 /// What each link must carry, as nccl-tests counts it. So its rate can be held against the hardware's.
 fn bus_bytes(share: &Share, meeting: Option<Meeting>) -> Option<f64> {
     use Operation::*;
-    let ranks = share.kind.size.or(meeting.map(|it| it.ranks)).map(|it| it as f64);
+    let ranks = share
+        .kind
+        .size
+        .or(meeting.map(|it| it.ranks))
+        .map(|it| it as f64);
     let factor = match share.kind.operation {
         AllReduce => 2.0 * (ranks? - 1.0) / ranks?,
         AllGather | ReduceScatter | AllToAll | Gather | Scatter => (ranks? - 1.0) / ranks?,
@@ -185,7 +214,9 @@ fn bus_bytes(share: &Share, meeting: Option<Meeting>) -> Option<f64> {
         Barrier | Unknown => return None,
     };
     // Only the start of another back end's collective is seen.
-    let bytes = share.bytes.filter(|_| share.kind.backend != Backend::C10d)?;
+    let bytes = share
+        .bytes
+        .filter(|_| share.kind.backend != Backend::C10d)?;
     Some(factor * bytes as f64)
 }
 

@@ -54,7 +54,10 @@ impl Share {
     /// Whether no rank can end it before all have begun it, so that all end it together.
     pub fn is_symmetric(&self) -> bool {
         use Operation::*;
-        let is_rooted = matches!(self.kind.operation, Broadcast | Reduce | Gather | Scatter | Send | Recv);
+        let is_rooted = matches!(
+            self.kind.operation,
+            Broadcast | Reduce | Gather | Scatter | Send | Recv
+        );
         !is_rooted && self.kind.backend != Backend::C10d
     }
 }
@@ -64,23 +67,28 @@ pub fn members(trace: &Path) -> Result<Vec<Member>> {
     let mut members = Vec::new();
     for rank in Rank::all(trace, &[(Table::Processes, "start_ns")], &|_| true)? {
         let mut latest = BTreeMap::new();
-        rank.scan(Table::Processes, &["pid", "host", "tool", "start_ns", "end_ns"], |it| {
-            let [pids, starts, ends] = ["pid", "start_ns", "end_ns"].map(|name| it.integers(name));
-            let (hosts, tools) = (it.text("host"), it.text("tool"));
-            for row in 0..it.len() {
-                let member = Member {
-                    rank: rank.rank,
-                    clock: match tools.get(row) {
-                        "systrace" => Clock::Host(hosts.get(row).to_owned()),
-                        _ => Clock::Own(rank.rank),
-                    },
-                    pid: pids.value(row),
-                    end_ns: known(&ends, row),
-                    shares: Vec::new(),
-                };
-                latest.insert(known(&starts, row), member);
-            }
-        })?;
+        rank.scan(
+            Table::Processes,
+            &["pid", "host", "tool", "start_ns", "end_ns"],
+            |it| {
+                let [pids, starts, ends] =
+                    ["pid", "start_ns", "end_ns"].map(|name| it.integers(name));
+                let (hosts, tools) = (it.text("host"), it.text("tool"));
+                for row in 0..it.len() {
+                    let member = Member {
+                        rank: rank.rank,
+                        clock: match tools.get(row) {
+                            "systrace" => Clock::Host(hosts.get(row).to_owned()),
+                            _ => Clock::Own(rank.rank),
+                        },
+                        pid: pids.value(row),
+                        end_ns: known(&ends, row),
+                        shares: Vec::new(),
+                    };
+                    latest.insert(known(&starts, row), member);
+                }
+            },
+        )?;
         members.extend(latest.into_values().next_back());
     }
     Ok(members)
@@ -95,8 +103,11 @@ pub fn read(trace: &Path, members: &mut [Member]) -> Result<()> {
         let names_groups = matches!(member.clock, Clock::Own(_));
         let mut rows = Vec::new();
         let wanted = [&NUMBERS[..], &["name", "backend", "status"]].concat();
-        rank.scan(Table::Collectives, &wanted, |it| decode(it, names_groups, &mut rows))?;
-        let is_one_kernel = |a: &Row, b: &Row| a.0.is_some() && a.0 == b.0 && a.1.times == b.1.times;
+        rank.scan(Table::Collectives, &wanted, |it| {
+            decode(it, names_groups, &mut rows)
+        })?;
+        let is_one_kernel =
+            |a: &Row, b: &Row| a.0.is_some() && a.0 == b.0 && a.1.times == b.1.times;
         member.shares = rows.chunk_by(is_one_kernel).map(merged).collect();
         member.shares.sort_by_key(|it| it.times.end);
     }
@@ -113,12 +124,22 @@ const NUMBERS: [&str; 9] = [
 ];
 
 fn decode(columns: &Columns, names_groups: bool, rows: &mut Vec<Row>) {
-    let [starts, durations, steps, bytes, calls, groups, sizes, places, sequences] =
-        NUMBERS.map(|name| columns.integers(name));
+    let [
+        starts,
+        durations,
+        steps,
+        bytes,
+        calls,
+        groups,
+        sizes,
+        places,
+        sequences,
+    ] = NUMBERS.map(|name| columns.integers(name));
     let [names, backends, statuses] = ["name", "backend", "status"].map(|it| columns.text(it));
     let (operations, backend_of) = (labels(&names), labels(&backends));
     for row in (0..columns.len()).filter(|&row| statuses.get(row) == "ok" && backends.has(row)) {
-        let Some((dur_ns, backend)) = known(&durations, row).zip(backend_of[backends.key(row)]) else {
+        let Some((dur_ns, backend)) = known(&durations, row).zip(backend_of[backends.key(row)])
+        else {
             continue;
         };
         let share = Share {
@@ -143,17 +164,26 @@ fn decode(columns: &Columns, names_groups: bool, rows: &mut Vec<Row>) {
 fn merged(calls: &[Row]) -> Share {
     use Operation::*;
     let mut share = calls[0].1.clone();
-    let of = |wanted| calls.iter().map(|it| &it.1).filter(move |it| it.kind.operation == wanted);
+    let of = |wanted| {
+        calls
+            .iter()
+            .map(|it| &it.1)
+            .filter(move |it| it.kind.operation == wanted)
+    };
     let sum = |wanted| of(wanted).try_fold(0i64, |sum, it| sum.checked_add(it.bytes?));
     let (sends, receives) = (of(Send).count(), of(Recv).count());
     (share.kind.operation, share.bytes) = match share.kind.operation {
         only if of(only).count() == calls.len() => (only, sum(only)),
         _ if sends + receives < calls.len() => (Unknown, None),
         // PyTorch spells an all-to-all as a send and a receive for each peer.
-        _ if share.kind.size == Some(sends.min(receives) as i64) => (AllToAll, sum(Send).max(sum(Recv))),
+        _ if share.kind.size == Some(sends.min(receives) as i64) => {
+            (AllToAll, sum(Send).max(sum(Recv)))
+        }
         _ => (SendRecv, sum(Send).max(sum(Recv))),
     };
     let is_even = matches!(share.kind.operation, AllReduce | Broadcast | Reduce);
-    share.kind.bytes = share.bytes.filter(|_| is_even && share.kind.sequence.is_none());
+    share.kind.bytes = share
+        .bytes
+        .filter(|_| is_even && share.kind.sequence.is_none());
     share
 }
