@@ -82,11 +82,10 @@ def test_a_late_rank_is_named_with_its_delay(launched):
     assert_rank_2_is_late(launched[1])
 
 
-def test_a_host_whose_clock_is_off_does_not_pass_for_late(launched, trace):
-    """The second node's rows, as a host would have stored them whose clock is 3 s behind."""
-    behind_ns = 3_000_000_000
-    for part in filter(os.path.isfile, launched[1].path.rglob("*")):
-        copy = trace.path / part.relative_to(launched[1].path)
+def with_second_node_behind(original, trace, behind_ns):
+    """Copies a trace, as if the clock of ranks 2 and 3 had been behind."""
+    for part in filter(os.path.isfile, original.path.rglob("*")):
+        copy = trace.path / part.relative_to(original.path)
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(part.read_bytes())
         if part.parent.name in ("rank=2", "rank=3"):
@@ -97,6 +96,12 @@ def test_a_host_whose_clock_is_off_does_not_pass_for_late(launched, trace):
                 elif name == "host":
                     table = table.set_column(place, name, pa.array(["other"] * len(table)))
             pq.write_table(table, copy)
+    return trace
+
+
+def test_a_host_whose_clock_is_off_does_not_pass_for_late(launched, trace):
+    behind_ns = 3_000_000_000
+    with_second_node_behind(launched[1], trace, behind_ns)
     offsets = trace.column("SELECT offset_ns FROM clock_offsets ORDER BY rank")
     assert offsets == pytest.approx([0, 0, -behind_ns, -behind_ns], abs=2e6)
     assert_rank_2_is_late(trace)
@@ -133,6 +138,19 @@ def test_a_job_without_a_fault_has_no_straggler_and_no_hang(launched, trace):
     assert report(trace.path)["verdict"]["bound"] == "cpu"
 
 
+def test_a_wait_whose_end_another_rank_saw_is_no_hang(launched, trace):
+    ddp, _, _, launchers = launched
+    with attach_to_nodes(launchers[1:], trace):
+        with attach_to_nodes(launchers[:1], trace):
+            time.sleep(0.5)
+            ddp.plant(rank=3, delay=4)
+            time.sleep(2)
+            ddp.plant()
+        wait_until(lambda: trace.count("ops WHERE name = 'planted'"), "the pause is over")
+    assert trace.count("collectives WHERE rank = 0 AND status = 'open'") == 1
+    assert trace.count("hangs") == 0
+
+
 def test_a_rank_that_hangs_is_named_during_the_capture_and_after(launched, tmp_path):
     ddp, _, _, launchers = launched
     during, after = Trace(tmp_path, "during"), Trace(tmp_path, "after")
@@ -142,7 +160,8 @@ def test_a_rank_that_hangs_is_named_during_the_capture_and_after(launched, tmp_p
         time.sleep(2)
     with attach_to_nodes(launchers, after):
         time.sleep(1.5)
-    for trace in (during, after):
+    skewed = with_second_node_behind(during, Trace(tmp_path, "skewed"), -3_000_000_000)
+    for trace in (during, after, skewed):
         hangs = trace.rows("SELECT rank, entered, name, state FROM hangs ORDER BY rank")
         waiting = [(rank, True, "all_reduce", None) for rank in range(3)]
         assert hangs == [*waiting, (3, False, "all_reduce", "sleeping")]
@@ -187,23 +206,24 @@ def test_the_rank_is_all_that_is_taken_from_the_environment(trace, variable):
     assert all("hunter2" not in str(pq.read_table(it)) for it in trace.path.rglob("*.parquet"))
 
 
+OWN_LAUNCHER = [
+    *(sys.executable, "-c"),
+    "import os, subprocess, sys, time, torch; time.sleep(1); "
+    "subprocess.run(sys.argv[1:], env=os.environ | {'RANK': '6'})",
+]
+
+
 @pytest.mark.parametrize(
-    ("launcher", "rank"),
+    ("launcher", "options", "rank"),
     [
-        (["sh", "-c", '"$@"; exit', "sh"], 0),
-        (
-            [
-                *(sys.executable, "-c"),
-                "import os, subprocess, sys, time, torch; time.sleep(1); "
-                "subprocess.run(sys.argv[1:], env=os.environ | {'RANK': '6'})",
-            ],
-            6,
-        ),
+        (["sh", "-c", '"$@"; exit', "sh"], [], 0),
+        (["env", "RANK=0", *OWN_LAUNCHER], [], 6),
+        (OWN_LAUNCHER, ["--ranks", 6], 6),
     ],
-    ids=["script", "own launcher"],
+    ids=["script", "own launcher", "selected"],
 )
-def test_a_launched_commands_worker_is_traced_on_its_gpu(trace, launcher, rank):
-    command = [systrace.binary(), "-o", trace.path, "--", *launcher, *job.command()]
+def test_a_launched_commands_worker_is_traced_on_its_gpu(trace, launcher, options, rank):
+    command = [systrace.binary(), *options, "-o", trace.path, "--", *launcher, *job.command()]
     with Capture(command, gpu.environment()) as capture:
         running = job.Job(capture)
         running.load("device.small")
@@ -229,3 +249,21 @@ def test_a_killed_node_leaves_the_trace_incomplete(trace):
             pass
     assert not trace.is_complete()
     assert "incomplete" in systrace.run("sql", trace.path, "SELECT 1").stderr
+
+
+def test_a_task_that_starts_after_the_others_capture_joins_it_once(trace):
+    load = "import ctypes, time; ctypes.CDLL('libcuda.so.1'); time.sleep(1)"
+    command = ["--no-inject", "-o", trace.path, "--", sys.executable, "-c", load]
+    results = [systrace.run(*command, env=gpu.environment(RANK=rank)) for rank in "011"]
+    assert [it.returncode for it in results] == [0, 0, 1]
+    assert trace.column("SELECT rank FROM processes ORDER BY rank") == [0, 1]
+
+
+def test_a_worker_that_is_slow_to_start_is_waited_for(trace):
+    load = "import ctypes, os, time; time.sleep(2 * int(os.environ['RANK'])); "
+    load += "ctypes.CDLL('libcuda.so.1'); time.sleep(2)"
+    script = 'RANK=0 "$@" & RANK=1 "$@"; wait'
+    command = ["sh", "-c", script, "sh", sys.executable, "-c", load]
+    options = ["--no-inject", "--duration", "0.3s", "-o", trace.path]
+    assert systrace.run(*options, "--", *command, env=gpu.environment()).returncode == 0
+    assert trace.column("SELECT rank FROM processes ORDER BY rank") == [0, 1]

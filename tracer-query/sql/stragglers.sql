@@ -1,4 +1,5 @@
 -- For each rank that met others in collectives: how long they waited for it, and it for them.
+-- `step_delay_ns` and the shares of time are of whole steps, if it has any.
 --
 --   last_share  The share of those collectives to which it came last.
 --   doing       What it spends more of its time on than the others do: a cause of `gpu_idle`,
@@ -27,8 +28,8 @@ reasons AS (
     SELECT rank, first_value(doing ORDER BY excess DESC, doing) AS doing
     FROM excesses WHERE excess > 0.01 GROUP BY rank
 )
-SELECT d.rank, delay_ns, delay_ns / nullif(steps, 0) AS step_delay_ns,
-       CAST(delay_ns AS DOUBLE) / nullif(span_ns, 0) AS delay_share,
-       wait_ns, CAST(wait_ns AS DOUBLE) / nullif(span_ns, 0) AS wait_share,
+SELECT d.rank, delay_ns, steady_delay_ns / nullif(steps, 0) AS step_delay_ns,
+       CAST(steady_delay_ns AS DOUBLE) / nullif(steady_ns, 0) AS delay_share,
+       wait_ns, CAST(steady_wait_ns AS DOUBLE) / nullif(steady_ns, 0) AS wait_share,
        matched AS collectives, CAST(last AS DOUBLE) / matched AS last_share, doing
 FROM rank_delays d LEFT JOIN reasons r ON r.rank = d.rank

@@ -1,6 +1,8 @@
 //! The objects under one URL. Calls block.
 
 use std::error::Error;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -20,6 +22,8 @@ pub struct Store {
     pub url: Url,
     pub(crate) client: AmazonS3,
     runtime: Runtime,
+    /// Whether the latest request failed.
+    is_down: AtomicBool,
 }
 
 impl Store {
@@ -32,6 +36,7 @@ impl Store {
         Ok(Self {
             client: client.with_context(|| format!("cannot reach {url}: check its settings"))?,
             runtime: runtime.context("cannot start a thread for the object store")?,
+            is_down: AtomicBool::new(false),
             url,
         })
     }
@@ -52,12 +57,20 @@ impl Store {
         self.run(entries.buffer_unordered(PARALLEL).try_collect())
     }
 
-    /// The names of the objects in a folder of the trace.
-    pub fn names_in(&self, folder: &str) -> Result<Vec<String>> {
-        let listed = self.list(folder)?.into_iter();
-        Ok(listed
-            .filter_map(|it| Some(it.location.filename()?.to_owned()))
-            .collect())
+    /// The names of the objects in a folder of the trace, unless the store is down or slow.
+    pub fn names_in(&self, folder: &str) -> Option<Vec<String>> {
+        const PATIENCE: Duration = Duration::from_secs(2);
+        let prefix = self
+            .key(folder)
+            .ok()
+            .filter(|_| !self.is_down.load(Ordering::Relaxed))?;
+        let listed = self.client.list(Some(&prefix)).try_collect::<Vec<_>>();
+        let listed = self.run(async { Ok(tokio::time::timeout(PATIENCE, listed).await??) });
+        let names = listed
+            .ok()?
+            .into_iter()
+            .filter_map(|it| Some(it.location.filename()?.to_owned()));
+        Some(names.collect())
     }
 
     pub(crate) fn list(&self, folder: &str) -> Result<Vec<ObjectMeta>> {
@@ -81,6 +94,7 @@ impl Store {
 
     pub(crate) fn run<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let result = self.runtime.block_on(work);
+        self.is_down.store(result.is_err(), Ordering::Relaxed);
         result.map_err(|error| match error.downcast_ref::<object_store::Error>() {
             Some(cause) => self.explain(cause),
             None => error,

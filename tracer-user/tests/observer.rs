@@ -8,7 +8,7 @@ mod rig;
 use std::collections::HashMap;
 use std::env;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use rig::{Job, eventually};

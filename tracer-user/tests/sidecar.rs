@@ -180,7 +180,9 @@ fn repeated_captures_leave_nothing_behind() {
             job.await_no_sidecar_thread();
             holdings.push(job.holdings());
         }
-        assert_eq!(holdings[24][..2], holdings[0][..2]);
+        // CUPTI's own thread may still be on its way out.
+        let least = |some: &[_]| some.iter().map(|it: &[_; 3]| [it[0], it[1]]).min();
+        assert_eq!(least(&holdings[20..]), least(&holdings[..5]));
         // The allocator's own mappings come and go.
         assert!(holdings[24][2] < holdings[4][2] + 10, "{holdings:?}");
         job.tell("sync");

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::IsTerminal;
 use std::sync::Arc;
 use std::thread::{self, Scope, ScopedJoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, anyhow};
 use tracer_store::writer::Attempt;
@@ -19,10 +19,13 @@ use super::output::Output;
 use super::session::Session;
 use super::tree::{Tree, Worker};
 use super::{arrive, load_probes, open_ledger};
+use crate::job::{Job, Rank};
 use crate::probes::Probes;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 const POLL: Duration = Duration::from_millis(10);
+/// How long a worker is waited for once all the others have been recorded.
+const LATE_LIMIT: Duration = Duration::from_secs(60);
 
 /// How a session begins.
 pub enum Start {
@@ -58,6 +61,8 @@ struct Crew<'scope, 'env> {
     root: u32,
     /// Loaded before the job was touched, for whoever comes first.
     probes: Option<Result<Probes>>,
+    /// The one in which the launcher gives the ranks.
+    variable: Option<&'static str>,
     members: Vec<Member<'scope>>,
     /// For each rank that has been recorded: its next attempt, or `None` if its capture is over.
     recorded: BTreeMap<u32, Option<Attempt>>,
@@ -80,6 +85,7 @@ pub fn record(
             interrupt,
             root: tree.root.pid(),
             probes: Some(probes),
+            variable: None,
             members: Vec::new(),
             recorded: BTreeMap::new(),
             refusal: None,
@@ -113,12 +119,18 @@ pub fn record(
 
 impl<'scope, 'env> Crew<'scope, 'env> {
     fn follow(&mut self, tree: &mut Tree<'_>, output: &mut Output<'_>) {
+        let mut done_since = None;
         for turn in 1.. {
             self.collect(|it| it.thread.is_finished());
             let is_over =
                 self.interrupt.is_raised() || self.failure.is_some() || tree.root.has_exited();
             let is_done = self.recorded.values().any(Option::is_none);
-            if self.members.is_empty() && (is_over || is_done) {
+            let is_done = self.members.is_empty()
+                && (is_done || self.recorded.is_empty() && tree.has_only_unwanted());
+            done_since = is_done.then(|| done_since.unwrap_or_else(Instant::now));
+            if self.members.is_empty() && is_over
+                || done_since.is_some_and(|it| !self.awaits(tree, it))
+            {
                 return;
             }
             if !is_over && turn % LOOK_EVERY.div_duration_f32(POLL) as u64 == 0 {
@@ -138,8 +150,29 @@ impl<'scope, 'env> Crew<'scope, 'env> {
         }
     }
 
+    /// Whether a worker is still on its way, although the others have been done with `since` then.
+    fn awaits(&self, tree: &Tree<'_>, since: Instant) -> bool {
+        let is_due = |it: &&Rank| {
+            Some(it.variable) == self.variable && !self.recorded.contains_key(&it.number)
+        };
+        let Some(Rank { number, .. }) = tree.starting.iter().find(is_due) else {
+            return false;
+        };
+        let awaits = since.elapsed() < LATE_LIMIT;
+        if !awaits {
+            say(&format!(
+                "warning: rank {number} is not in the trace: it has loaded neither libtorch nor CUDA"
+            ));
+        }
+        awaits
+    }
+
     fn start(&mut self, worker: Worker, start: Start, output: &Output<'_>) {
         let pid = worker.job.pid();
+        self.variable = self.variable.or(worker
+            .rank
+            .filter(|_| pid != self.root)
+            .map(|it| it.variable));
         let is_free = |rank: &u32| self.members.iter().all(|it| it.rank != *rank);
         let rank = worker
             .rank
@@ -153,7 +186,7 @@ impl<'scope, 'env> Crew<'scope, 'env> {
             .find(|it| it.rank == rank)
             .map(|it| it.pid)
         {
-            if crate::job::Job::open(earlier).is_ok_and(|it| !it.has_exited()) {
+            if Job::open(earlier).is_ok_and(|it| !it.has_exited()) {
                 return say(&format!(
                     "warning: process {pid} is not traced: rank {rank} is process {earlier}"
                 ));

@@ -54,7 +54,11 @@ pub fn attach(pid: u32, options: &Options) -> Result<bool> {
     // This fails, with the reason, for a process that we may not look at.
     root.libraries()?;
     let mut tree = Tree::new(Arc::clone(&root), options);
-    let news = tree.look();
+    let mut news = tree.look();
+    if !news.dismissed.is_empty() {
+        // Some of a launcher's children may have passed for its helpers.
+        news.found.extend(tree.look().found);
+    }
     if news.found.is_empty() && !tree.unselected.is_empty() {
         return Ok(false);
     }
@@ -65,6 +69,7 @@ pub fn attach(pid: u32, options: &Options) -> Result<bool> {
     let claim = match news.found.is_empty() {
         true => Claim::Launch {
             is_distributed: true,
+            rank: None,
         },
         false => Claim::Attach(ranks.collect()),
     };
@@ -132,7 +137,13 @@ pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> 
     );
     let is_distributed = is_launcher || rank.is_some() || is_shell(Path::new(program));
     let probes = load_probes(options)?;
-    let output = Output::open(options, &Claim::Launch { is_distributed })?;
+    let output = Output::open(
+        options,
+        &Claim::Launch {
+            is_distributed,
+            rank: rank.map(|it| it.number),
+        },
+    )?;
     // Any other command may be the job itself, which is then traced from its first kernel.
     let is_presumed = !is_launcher
         && options.selects(rank.map_or(0, |it| it.number))

@@ -17,7 +17,10 @@ const CREATION: Duration = Duration::from_secs(2);
 /// What a capture knows of its job before it starts.
 pub enum Claim {
     /// A command. It is known to be distributed, or may only turn out to be.
-    Launch { is_distributed: bool },
+    Launch {
+        is_distributed: bool,
+        rank: Option<u32>,
+    },
     /// The ranks of running processes, if all have one.
     Attach(Option<Vec<u32>>),
 }
@@ -40,13 +43,17 @@ impl<'a> Output<'a> {
             None => create(folder, claim)?,
         };
         if let Some(writers) = &writers {
+            let is_new = |&rank: &u32| !writers.is_empty() && part_names(options, rank).is_empty();
             let is_welcome = match claim {
-                Claim::Launch { is_distributed } => (writers.iter())
-                    .any(|it| it.is_running() && (*is_distributed || it.host != host)),
-                Claim::Attach(ranks) => {
-                    let is_new = |&rank: &u32| part_names(options, rank).is_empty();
-                    !writers.is_empty() && ranks.as_ref().is_some_and(|it| it.iter().all(is_new))
+                Claim::Launch {
+                    is_distributed,
+                    rank,
+                } => {
+                    let is_peer =
+                        |it: &Entry| it.is_running() && (*is_distributed || it.host != host);
+                    writers.iter().any(is_peer) || rank.as_ref().is_some_and(is_new)
                 }
+                Claim::Attach(ranks) => ranks.as_ref().is_some_and(|it| it.iter().all(is_new)),
             };
             if !is_welcome {
                 bail!(
@@ -89,7 +96,8 @@ fn create(folder: &Path, claim: &Claim) -> Result<Option<Vec<Entry>>> {
     let may_race = matches!(
         claim,
         Claim::Launch {
-            is_distributed: true
+            is_distributed: true,
+            ..
         } | Claim::Attach(Some(_))
     );
     if may_race && writers().is_empty() {

@@ -5,11 +5,16 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::console::say;
 use super::options::Options;
 use crate::job::{Job, Rank};
+
+/// For how long a process that was passed over may still turn out to be a launcher.
+const DOUBT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Worker {
@@ -32,8 +37,14 @@ enum Role {
     /// The command that we started, which is traced before it has loaded anything.
     Presumed,
     Launcher,
-    /// Neither it nor its descendants are looked at again.
-    Unwanted,
+    /// It is not wanted, since then.
+    Passed(Instant),
+}
+
+impl Role {
+    fn is_settled(self) -> bool {
+        matches!(self, Self::Passed(since) if since.elapsed() > DOUBT)
+    }
 }
 
 /// What one look at the tree has changed.
@@ -52,6 +63,8 @@ pub struct Tree<'a> {
     known: FxHashMap<u32, (Worker, Role)>,
     /// The ranks that `--ranks` has left out.
     pub unselected: BTreeSet<u32>,
+    /// The selected ranks of the processes that had loaded nothing yet at the last look.
+    pub starting: Vec<Rank>,
 }
 
 /// What a process inherits, and keeps if it is only a fork.
@@ -65,6 +78,7 @@ impl<'a> Tree<'a> {
             needs_ranks: false,
             known: FxHashMap::default(),
             unselected: BTreeSet::new(),
+            starting: Vec::new(),
         }
     }
 
@@ -72,14 +86,25 @@ impl<'a> Tree<'a> {
         (self.known).insert(root.job.pid(), (root.clone(), Role::Presumed));
     }
 
+    /// Whether there are workers, and all are sure to be passed over.
+    pub fn has_only_unwanted(&self) -> bool {
+        let mut roles = self
+            .known
+            .values()
+            .map(|it| it.1)
+            .filter(|it| *it != Role::Launcher);
+        !self.unselected.is_empty() && roles.all(Role::is_settled)
+    }
+
     pub fn look(&mut self) -> News {
+        self.starting.clear();
         self.known.retain(|_, (worker, _)| !worker.job.has_exited());
         let mut news = News::default();
         self.visit(Arc::clone(&self.root), None, None, &mut news);
         news
     }
 
-    /// `holder` is the nearest ancestor that is traced.
+    /// `holder` is the nearest ancestor that was taken for a worker.
     fn visit(
         &mut self,
         job: Arc<Job>,
@@ -88,13 +113,11 @@ impl<'a> Tree<'a> {
         news: &mut News,
     ) {
         let pid = job.pid();
-        let role = self.known.get(&pid).map(|(worker, role)| match role {
-            _ if worker.is_busy.load(Ordering::Relaxed) => Role::Unwanted,
-            role => *role,
-        });
-        if role == Some(Role::Unwanted) {
+        let known = self.known.get(&pid);
+        if known.is_some_and(|(it, role)| it.is_busy.load(Ordering::Relaxed) || role.is_settled()) {
             return;
         }
+        let role = known.map(|it| it.1);
         let likeness = (job.command(), job.rank());
         let is_traceable = || {
             job.libraries()
@@ -107,9 +130,14 @@ impl<'a> Tree<'a> {
                 self.known.entry(pid).and_modify(|it| it.1 = Role::Traced);
                 holder = Some(pid);
             }
-            Some(_) => {}
+            Some(Role::Passed(_)) => holder = Some(pid),
+            Some(Role::Launcher) => {}
             None if self.is_helper(likeness.1, holder, news) => {}
-            None if parent == Some(&likeness) || job.is_launcher() || !is_traceable() => {}
+            None if parent == Some(&likeness) || job.is_launcher() => {}
+            None if !is_traceable() => {
+                let selected = likeness.1.filter(|it| self.options.selects(it.number));
+                self.starting.extend(selected);
+            }
             None => {
                 let worker = Worker::new(Arc::clone(&job), likeness.1);
                 self.known.insert(pid, (worker.clone(), Role::Traced));
@@ -134,20 +162,24 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// A process with a rank of another kind shows that its holder is a launcher.
+    /// A process with another rank shows that its holder is a launcher.
     fn is_helper(&mut self, rank: Option<Rank>, holder: Option<u32>, news: &mut News) -> bool {
         let Some((
             Worker {
                 job, rank: held, ..
             },
-            Role::Traced,
+            Role::Traced | Role::Passed(_),
         )) = holder.and_then(|it| self.known.get(&it))
         else {
             return false;
         };
         let is_helper = rank.is_none() || rank == *held;
-        if !is_helper && rank.map(|it| it.variable) != held.map(|it| it.variable) {
-            self.dismiss(job.pid(), news);
+        if !is_helper {
+            let pid = job.pid();
+            say(&format!(
+                "process {pid} gives its children ranks, so it is taken for a launcher"
+            ));
+            self.dismiss(pid, news);
         }
         is_helper
     }
@@ -164,7 +196,7 @@ impl<'a> Tree<'a> {
         let number = worker.rank.map(|it| it.number);
         if !self.options.selects(number.unwrap_or(0)) || self.needs_ranks && number.is_none() {
             self.unselected.extend(number);
-            *role = Role::Unwanted;
+            *role = Role::Passed(Instant::now());
             return;
         }
         // A script that runs the job may still become it, and is then found like any other.

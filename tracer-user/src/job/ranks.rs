@@ -87,7 +87,13 @@ pub fn is_launcher<'a>(command: impl IntoIterator<Item = &'a OsStr>) -> bool {
     };
     let mut names = command.into_iter().map(name);
     let program = match names.next() {
-        Some(first) if first.starts_with("python") => names.find(|it| !it.starts_with('-')),
+        Some(first) if first.starts_with("python") => loop {
+            match names.next() {
+                Some("-W" | "-X") => _ = names.next(),
+                Some(option) if option.starts_with('-') => {}
+                other => break other,
+            }
+        },
         first => first,
     };
     program.is_some_and(|it| LAUNCHERS.contains(&it))
@@ -109,7 +115,7 @@ mod tests {
     fn only_the_program_makes_a_launcher() {
         let is = |command: &str| is_launcher(command.split(' ').map(OsStr::new));
         assert!(is("/env/bin/python3.11 /env/bin/torchrun train.py"));
-        assert!(is("python -u -m torch.distributed.run train.py"));
+        assert!(is("python -u -W ignore -m torch.distributed.run train.py"));
         assert!(!is("python train.py --backend deepspeed"));
     }
 }

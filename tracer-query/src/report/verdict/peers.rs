@@ -2,12 +2,12 @@
 
 use super::{Advice, Bound, NOTABLE, Verdict, named, percent};
 use crate::report::causes::Wording;
-use crate::report::model::{Hang, Report};
+use crate::report::model::{Hang, Report, Straggler};
 use crate::report::ranks::listed;
 use crate::summary::units::{count, duration};
 
 /// A straggler is late for this many times as long as the median of the other ranks.
-const OUTSTANDING: i64 = 2;
+const OUTSTANDING: f64 = 2.0;
 const MOST_NAMED: usize = 4;
 
 pub(super) fn hang(report: &Report) -> Option<Verdict> {
@@ -50,7 +50,7 @@ pub(super) fn hang(report: &Report) -> Option<Verdict> {
     let (headline, advice) = match absent.len() {
         0 => (
             format!(
-                "The job hangs in {}, and every rank of the trace waits in a collective.",
+                "The job hangs in {}, and no rank of the trace is seen to be missing.",
                 collective(first)
             ),
             "Record the other nodes too. If these are all, check that the ranks call the same \
@@ -99,13 +99,17 @@ fn whereabouts(it: &Hang) -> String {
 
 /// Names the ranks that stand out. They are the verdict if waiting for them is what bounds the job.
 pub(super) fn add_stragglers(report: &Report, verdict: &mut Verdict) {
-    let all = &report.stragglers.rows;
-    let usual_ns = all.get(all.len().div_ceil(2)).map_or(0, |it| it.delay_ns);
+    let share_of = |it: &Straggler| it.delay_share.unwrap_or(0.0);
+    let mut all: Vec<_> = report.stragglers.rows.iter().collect();
+    all.sort_by(|a, b| share_of(b).total_cmp(&share_of(a)));
+    let usual = all
+        .get(all.len().div_ceil(2))
+        .map_or(0.0, |it| share_of(it));
     let late = all
         .iter()
-        .filter(|it| it.delay_share >= Some(NOTABLE) && it.delay_ns >= OUTSTANDING * usual_ns);
+        .filter(|it| share_of(it) >= NOTABLE.max(OUTSTANDING * usual));
     for (place, it) in late.take(MOST_NAMED).enumerate() {
-        let (rank, share) = (it.rank, it.delay_share.unwrap_or(0.0));
+        let (rank, share) = (it.rank, share_of(it));
         let (doing, remedy) = match it.doing.as_deref() {
             Some("compute") => (
                 Some("computes on its device"),

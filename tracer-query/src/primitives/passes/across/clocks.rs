@@ -109,7 +109,9 @@ fn between(reference: &FxHashMap<Kind, Vec<i64>>, member: &Member) -> Option<Fit
         );
     }
     votes.sort_unstable();
-    let is_numbered = voters.iter().all(|it| it.kind.sequence.is_some());
+    // Groups of one size count alike, and a number then has several counterparts.
+    let is_numbered =
+        (voters.iter()).all(|it| it.kind.sequence.is_some() && reference[&it.kind].len() == 1);
     let crowd = if is_numbered {
         &votes[..]
     } else {
@@ -121,6 +123,9 @@ fn between(reference: &FxHashMap<Kind, Vec<i64>>, member: &Member) -> Option<Fit
     let quantile = |quarters: usize| crowd[(crowd.len() - 1) * quarters / 4];
     // About the 95% interval of a median.
     let error_ns = (2.0 * (quantile(3) - quantile(1)) as f64 / (crowd.len() as f64).sqrt()) as i64;
+    if error_ns > 10 * spread_ns {
+        return None;
+    }
     let is_clear = quantile(2).abs() > error_ns.max(least_ns);
     Some(Fit {
         offset_ns: if is_clear { quantile(2) } else { 0 },

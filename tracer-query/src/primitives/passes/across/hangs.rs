@@ -28,6 +28,7 @@ pub(in super::super) static HANGS: JointPass = JointPass {
 struct Stuck {
     since_ns: i64,
     waited_ns: i64,
+    has_failed: bool,
     name: String,
     sequence: Option<i64>,
     group_size: Option<i64>,
@@ -40,6 +41,18 @@ struct Tail {
     stuck: Option<Stuck>,
     /// When the last that ended had begun.
     last_ns: i64,
+    /// By name and group size, when the last one ended.
+    ends: BTreeMap<(String, Option<i64>), i64>,
+}
+
+impl Tail {
+    fn shift(&mut self, by_ns: i64) {
+        let stuck = self.stuck.iter_mut().map(|it| &mut it.since_ns);
+        let times = stuck
+            .chain([&mut self.last_ns])
+            .chain(self.ends.values_mut());
+        times.for_each(|ns| *ns += by_ns);
+    }
 }
 
 fn run(trace: &Path) -> Result<Vec<Vec<RecordBatch>>> {
@@ -49,6 +62,25 @@ fn run(trace: &Path) -> Result<Vec<Vec<RecordBatch>>> {
         if let Ok(place) = members.binary_search_by_key(&rank.rank, |it| it.rank) {
             tails.insert(rank.rank, tail(trace, &rank, &members[place])?);
         }
+    }
+    if tails.values().all(|it| it.stuck.is_none()) {
+        return Ok(Vec::new());
+    }
+    let offsets = super::clock_offsets(trace)?;
+    let offset_ns = |rank: i32| offsets.get(&rank).copied().unwrap_or(0);
+    let mut ends = BTreeMap::new();
+    for (&rank, tail) in &mut tails {
+        tail.shift(-offset_ns(rank));
+        for (kind, end_ns) in std::mem::take(&mut tail.ends) {
+            let latest = ends.entry(kind).or_insert(end_ns);
+            *latest = end_ns.max(*latest);
+        }
+    }
+    // A rank whose capture went on for longer may have seen it end.
+    for tail in tails.values_mut() {
+        let ended_ns = |it: &Stuck| ends.get(&(it.name.clone(), it.group_size)).copied();
+        (tail.stuck)
+            .take_if(|it| !it.has_failed && ended_ns(it) > Some(it.since_ns + it.waited_ns));
     }
     let stuck = tails.values().filter_map(|it| it.stuck.as_ref());
     let Some(first) = stuck.min_by_key(|it| it.since_ns) else {
@@ -73,7 +105,7 @@ fn run(trace: &Path) -> Result<Vec<Vec<RecordBatch>>> {
             ]);
         let whereabouts = match own {
             Some(_) => Default::default(),
-            None => whereabouts(trace, member, first.since_ns)?,
+            None => whereabouts(trace, member, first, offset_ns(member.rank))?,
         };
         whereabouts
             .iter()
@@ -85,7 +117,7 @@ fn run(trace: &Path) -> Result<Vec<Vec<RecordBatch>>> {
 
 fn tail(trace: &Path, rank: &Rank, member: &Member) -> Result<Tail> {
     const NUMBERS: [&str; 5] = ["start_ns", "called_ns", "dur_ns", "sequence", "group_size"];
-    let (mut last_ns, mut unfinished) = (0, Vec::new());
+    let (mut last_ns, mut unfinished, mut ends) = (0, Vec::new(), BTreeMap::new());
     rank.scan(
         Table::Collectives,
         &[&NUMBERS[..], &["name", "status"]].concat(),
@@ -100,12 +132,16 @@ fn tail(trace: &Path, rank: &Rank, member: &Member) -> Result<Tail> {
                     "unwound" => known(&durations, row),
                     _ => {
                         last_ns = last_ns.max(known(&calls, row).unwrap_or(since_ns));
+                        let kind = (names.get(row).to_owned(), known(&sizes, row));
+                        let end_ns: &mut i64 = ends.entry(kind).or_default();
+                        *end_ns = (*end_ns).max(since_ns + known(&durations, row).unwrap_or(0));
                         None
                     }
                 };
                 unfinished.extend(waited_ns.map(|waited_ns| Stuck {
                     since_ns,
                     waited_ns,
+                    has_failed: statuses.get(row) == "unwound",
                     name: names.get(row).to_owned(),
                     sequence: known(&sequences, row),
                     group_size: known(&sizes, row),
@@ -124,12 +160,24 @@ fn tail(trace: &Path, rank: &Rank, member: &Member) -> Result<Tail> {
         let usual_ns = lengths.get(lengths.len() / 2).copied().unwrap_or(0);
         stuck.take_if(|it| it.waited_ns < LEAST_STEPS * usual_ns);
     }
-    Ok(Tail { stuck, last_ns })
+    Ok(Tail {
+        stuck,
+        last_ns,
+        ends,
+    })
 }
 
-/// The state of a rank's first thread since `since_ns`, the op that is open, and its sampled line.
-fn whereabouts(trace: &Path, member: &Member, since_ns: i64) -> Result<[Option<String>; 3]> {
-    if member.end_ns.is_some_and(|it| it < since_ns + LEAST_NS / 2) {
+/// The state of a rank's first thread while others are `stuck`, the op that is open, and its sampled line.
+fn whereabouts(
+    trace: &Path,
+    member: &Member,
+    stuck: &Stuck,
+    offset_ns: i64,
+) -> Result<[Option<String>; 3]> {
+    let since_ns = stuck.since_ns + offset_ns;
+    // A rank's exit is what makes its peers' collective fail.
+    let until_ns = since_ns + if stuck.has_failed { stuck.waited_ns } else { 0 };
+    if member.end_ns.is_some_and(|it| it < until_ns + LEAST_NS / 2) {
         return Ok([Some("gone".to_owned()), None, None]);
     }
     let tables = [

@@ -5,11 +5,12 @@ mod hangs;
 mod matching;
 mod shares;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
 use datafusion::arrow::array::RecordBatch;
+use tracer_store::Table;
 use tracer_store::collectives::{Backend, Operation};
 use tracer_store::rows::Label;
 
@@ -17,6 +18,7 @@ pub(super) use self::hangs::HANGS;
 use self::matching::Meeting;
 use self::shares::{Member, Share};
 use super::intervals::Union;
+use super::rank::Rank;
 use super::rows::{Layout, Rows};
 
 /// Gives a batch of each of `makes` for each rank.
@@ -43,7 +45,7 @@ pub(super) static TOTALS: JointPass = JointPass {
         },
         Layout {
             name: "rank_delays",
-            columns: "matched last steps span_ns wait_ns delay_ns",
+            columns: "matched last wait_ns delay_ns steps steady_ns steady_wait_ns steady_delay_ns",
         },
         Layout {
             name: "collective_groups",
@@ -116,39 +118,61 @@ fn each(trace: &Path) -> Result<Vec<Vec<RecordBatch>>> {
 }
 
 fn totals(trace: &Path) -> Result<Vec<Vec<RecordBatch>>> {
+    let mut steps = BTreeMap::new();
+    for rank in Rank::all(trace, &[(Table::Steps, "step")], &|_| true)? {
+        let lengths = rank
+            .steps()?
+            .into_iter()
+            .map(|it| (it.step, it.span.end - it.span.start));
+        steps.insert(rank.rank, lengths.collect());
+    }
     let of_rank = |it: Aligned| {
         let mut fits = Rows::new(&TOTALS.makes[0]);
         fits.integers([it.fit.map(|it| it.offset_ns), it.fit.map(|it| it.error_ns)]);
         fits.integers([it.fit.map_or(0, |it| it.matches)]);
-        let tables = [fits, delays(&it), groups(&it)].into_iter();
+        let tables = [fits, delays(&it, steps.get(&it.member.rank)), groups(&it)].into_iter();
         tables.map(|rows| rows.finish(it.member.rank)).collect()
     };
     align(trace)?.into_iter().map(of_rank).collect()
 }
 
-/// Collectives may run side by side, so times are unions.
-fn delays(rank: &Aligned) -> Rows {
-    let (mut waits, mut delays, mut steps) = (Union::default(), Union::default(), BTreeSet::new());
-    let (mut matched, mut last, mut first_ns, mut end_ns) = (0, 0, i64::MAX, 0);
-    for (share, meeting) in rank.member.shares.iter().zip(&rank.meetings) {
-        let (Some(meeting), start_ns) = (meeting, share.times.start) else {
-            continue;
-        };
-        waits.add(start_ns..start_ns + meeting.wait_ns);
-        delays.add(start_ns - meeting.late_ns..start_ns);
-        steps.extend(share.step);
-        (matched, last) = (matched + 1, last + i64::from(meeting.is_last));
-        (first_ns, end_ns) = (
-            first_ns.min(start_ns - meeting.late_ns),
-            end_ns.max(share.times.end),
-        );
-    }
+/// Collectives may run side by side, so times are unions. The steady figures leave out what lies
+/// outside the whole `steps`, such as a wait at start-up, if the rank has any.
+fn delays(rank: &Aligned, steps: Option<&BTreeMap<i64, i64>>) -> Rows {
+    let met = rank.member.shares.iter().zip(&rank.meetings);
+    let met: Vec<_> = met
+        .filter_map(|(share, it)| Some((share, (*it)?)))
+        .collect();
+    let times = |some: &[(&Share, Meeting)]| {
+        let (mut waits, mut delays) = (Union::default(), Union::default());
+        for (Share { times, .. }, it) in some {
+            waits.add(times.start..times.start + it.wait_ns);
+            delays.add(times.start - it.late_ns..times.start);
+        }
+        [waits, delays].map(|it| it.finish().iter().map(|it| it.end - it.start).sum::<i64>())
+    };
     let mut rows = Rows::new(&TOTALS.makes[1]);
-    if matched > 0 {
-        let length = |it: Union| it.finish().iter().map(|it| it.end - it.start).sum::<i64>();
-        rows.integers([matched, last, steps.len() as i64, end_ns - first_ns]);
-        rows.integers([length(waits), length(delays)]);
-    }
+    let (Some(first), Some(last)) = (met.first(), met.last()) else {
+        return rows;
+    };
+    let lasts = met.iter().filter(|it| it.1.is_last).count();
+    rows.integers([met.len() as i64, lasts as i64])
+        .integers(times(&met));
+    let step_of = |share: &Share| steps?.get_key_value(&share.step?);
+    let steady: Vec<_> = met
+        .iter()
+        .copied()
+        .filter(|it| step_of(it.0).is_some())
+        .collect();
+    let seen: BTreeMap<_, _> = steady.iter().filter_map(|it| step_of(it.0)).collect();
+    match seen.len() as i64 {
+        0 => rows
+            .integers([0, last.0.times.end - first.0.times.start + first.1.late_ns])
+            .integers(times(&met)),
+        count => rows
+            .integers([count, seen.into_values().sum()])
+            .integers(times(&steady)),
+    };
     rows
 }
 
