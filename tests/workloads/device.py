@@ -134,6 +134,9 @@ class AbsentPeers(dist.Store):
     def set(self, key, value):
         pass
 
+    def wait(self, keys, timeout=None):
+        pass
+
     def check(self, keys):
         return False
 
