@@ -4,7 +4,6 @@ import gzip
 import json
 import random
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from harness import gpu, job, samples, systrace
@@ -29,7 +28,7 @@ CALLS = Counter(
 @pytest.fixture(scope="module")
 def nccl_job(python):
     """On the simulator for that release's own CUDA wheels."""
-    if not list(Path(python).parents[1].glob("lib/*/site-packages/nvidia/cu13")):
+    if not gpu.can_run(python):
         pytest.skip("the simulated GPU needs CUDA 13")
     with job.start(python, wrapper=[python, gpu.simgpu.__file__, "--"]) as running:
         running.load("device.collectives")

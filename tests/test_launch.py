@@ -8,12 +8,9 @@ from pathlib import Path
 
 from harness import gpu, job, systrace
 from harness.trace import Trace, during, times
+from harness.users import NOBODY, as_nobody
 
-NOBODY = 65534
-# It keeps only the right to read, since Python and the binary may lie in root's home.
-AS_NOBODY = f"""setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups
-    --securebits +no_setuid_fixup --inh-caps -all,+dac_read_search
-    --ambient-caps +dac_read_search""".split()
+AS_NOBODY = as_nobody()
 
 
 def test_a_user_without_bpf_gets_ops_steps_and_kernels(gpu_profile):

@@ -130,16 +130,3 @@ def test_a_launcher_that_imports_torch_is_told_from_its_worker(trace):
     code = f"import subprocess, sys, torch; subprocess.run([sys.executable, '-c', {worker!r}])"
     result = systrace.run("-o", trace.path, "--", sys.executable, "-c", code)
     assert f"--pid {result.stdout.split()[0]}" in result.stderr
-
-
-def test_hits_dropped_while_the_collector_stalls_leave_a_counted_gap(cpu_job, trace):
-    cpu_job.load("loops.many_ops")
-    with systrace.attach(cpu_job.pid, trace) as capture:
-        os.kill(capture.pid, signal.SIGSTOP)
-        cpu_job.run(1)
-        os.kill(capture.pid, signal.SIGCONT)
-        wait_until(lambda: trace.count("ops") > 100_000, "the ring is drained")
-        cpu_job.load("loops.no_steps")
-        cpu_job.run(1)
-    assert trace.value("SELECT sum(count) FROM losses WHERE reason = 'ring full'") > 0
-    assert trace.count("sources WHERE source = 'ops'") == 2

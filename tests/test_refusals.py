@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 from harness import job, systrace
+from harness.users import NOBODY
 
 FAILURE, BAD_USAGE = 1, 2
-NOBODY = 65534
 
 
 def assert_refused(result, status, cause, remedy):
@@ -47,6 +47,12 @@ def test_missing_rights(pid):
         result = systrace.run("--pid", pid, "-o", output, extra_groups=[], **as_nobody)
         assert_refused(result, FAILURE, "", "sudo")
         assert not output.exists()
+
+
+def test_a_job_of_which_nothing_can_be_recorded_is_not_waited_for(plain_job, trace):
+    result = systrace.run("--pid", plain_job.pid, "--no-inject", "--level", "minimal", "-o", trace.path)
+    assert result.returncode == FAILURE and "nothing can be recorded" in result.stderr
+    assert not trace.path.exists()
 
 
 def test_a_process_without_libtorch_or_cuda(trace):

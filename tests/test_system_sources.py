@@ -7,7 +7,7 @@ import perfetto
 import pytest
 from harness import gpu, systrace
 from harness.process import PATIENCE_S, Process
-from harness.programs import SHARED, compile_c, compile_cuda
+from harness.programs import SHARED, compile_c, compile_cuda, without_call
 from harness.reports import report
 from harness.trace import Trace
 
@@ -122,7 +122,7 @@ def test_without_btf_only_thread_states_are_missing(capture, trace):
 
 
 def test_without_perf_events_only_stacks_are_missing(capture, trace, tmp_path):
-    [warning] = capture(trace, wrapper=[compile_c("programs/without_perf.c", tmp_path / "deny")])
+    [warning] = capture(trace, wrapper=[without_call(folder, "perf_event_open")])
     assert "no stacks: perf events cannot be opened" in warning
     assert live(trace) == SOURCES - {"stacks"}
     assert trace.count("kernels") > 0

@@ -21,3 +21,8 @@ def environment(**settings):
 def total(log, counter):
     """What the simulator counted during a log of iterations."""
     return sum(entry[counter] for entry in log)
+
+
+def can_run(python):
+    """The simulator needs the wheels of CUDA 13."""
+    return any(Path(python).parents[1].glob("lib/*/site-packages/nvidia/cu13"))

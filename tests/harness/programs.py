@@ -18,3 +18,9 @@ def compile_c(source, output, *flags):
 def compile_cuda(source, output):
     folder = simgpu.libraries()
     return compile_c(source, output, folder / "libcudart.so.13", folder / "libcuda.so.1")
+
+
+def without_call(folder, call, action="SECCOMP_RET_ERRNO|EPERM"):
+    """A wrapper for a command. Docker's seccomp profile gives the default answer."""
+    flags = f"-DCALL=SYS_{call}", f"-DACTION={action}"
+    return compile_c("programs/without_call.c", folder / f"without-{call}", *flags)

@@ -174,3 +174,21 @@ def one_collective():
     while True:
         dist.all_reduce(data)
         yield {}
+
+
+def flood(count):
+    data = torch.empty(8, device="cuda")
+    for _ in range(count):
+        data.sin_()
+    torch.cuda.synchronize()
+
+
+def with_workers():
+    """Each iteration forks two."""
+    model = mlp()
+
+    def step():
+        for batch in torch.utils.data.DataLoader(torch.ones(4, 64), 2, num_workers=2):
+            model(batch.cuda())
+
+    return counted(step)

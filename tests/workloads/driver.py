@@ -1,4 +1,4 @@
-"""Asks the simulated driver directly, with no need for torch."""
+"""Asks the loaded libraries directly."""
 
 import ctypes
 
@@ -8,3 +8,10 @@ def count(name):
     function = ctypes.CDLL("libcuda.so.1").simgpu_count
     function.restype = ctypes.c_uint64
     return function(name.encode())
+
+
+def has_observer():
+    """`at::hasGlobalCallbacks`, of the libtorch that is loaded."""
+    function = ctypes.CDLL("libtorch_cpu.so")._ZN2at18hasGlobalCallbacksEv
+    function.restype = ctypes.c_bool
+    return function()

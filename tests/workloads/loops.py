@@ -123,10 +123,29 @@ def serving():
         yield {"inside_ns": model.inside_ns}
 
 
-def many_ops():
-    """One iteration has more hits than the ring holds."""
+def flood(count):
     x = torch.zeros(1)
+    for _ in range(count):
+        x.sin_()
+
+
+def in_one_range():
+    """Nothing in it ever proves a step, and its range never ends."""
+    model, data = torch.nn.Linear(8, 8), torch.ones(8)
+    with torch.profiler.record_function("warm-up"):
+        yield from [{}] * 3
+    with torch.profiler.record_function("epoch"):
+        model(data).sum().backward()
+        while True:
+            data.sin()
+            yield {}
+
+
+def long_steps():
+    """Each step has 10,000 ops."""
+    optimizer = torch.optim.SGD([weight := torch.ones(1, requires_grad=True)])
     while True:
-        for _ in range(250_000):
-            x.neg_()
+        flood(10_000)
+        weight.sum().backward()
+        optimizer.step()
         yield {}

@@ -89,3 +89,20 @@ def children():
         os.close(reader)
         os.close(writer)
         yield {"pid": pid, "running_ns": running_ns}
+
+
+def scribble(seed):
+    """Writes junk all over the memory that the sidecar shares with the collector."""
+    import mmap
+    import random
+
+    chance = random.Random(seed)
+    paths = (f"/proc/self/fd/{it}" for it in os.listdir("/proc/self/fd"))
+    [path] = [it for it in paths if os.path.exists(it) and "memfd:systrace" in os.readlink(it)]
+    with mmap.mmap(int(os.path.basename(path)), 0) as shared:
+        # The header and each ring's start, which is where the collector looks next.
+        for start in chance.choices([4096 + 24, 8192, len(shared) - (32 << 20) - 4096], k=20_000):
+            at = start + 8 * chance.randrange(1 << chance.randrange(1, 14))
+            word = chance.choice([chance.getrandbits(64), chance.getrandbits(4), time.time_ns()])
+            shared[at : at + 8] = word.to_bytes(8, "little")
+            time.sleep(0.00002)

@@ -5,6 +5,9 @@ use bytemuck::{Pod, Zeroable};
 /// The size of the ring of hits: about a second of the busiest job.
 pub const RING_BYTES: u32 = 16 << 20;
 
+/// How many functions have a count of their own of the starts that found the ring full.
+pub const COUNTED_FUNCTIONS: u32 = 1 << 15;
+
 /// The most bytes of a name that a [`NamedHit`] carries, its terminator included.
 pub const NAME_BYTES: usize = 384;
 
@@ -52,6 +55,15 @@ pub enum Action {
 }
 
 impl Action {
+    /// Whether it can only end something.
+    #[inline(always)]
+    pub const fn is_end(self) -> bool {
+        matches!(
+            self,
+            Self::Exit | Self::Catch | Self::RangeEnded | Self::Pop
+        )
+    }
+
     #[inline(always)]
     pub const fn from_byte(byte: u8) -> Option<Self> {
         Some(match byte {
@@ -88,6 +100,7 @@ impl Tag {
         Action::from_byte(self.0 as u8)
     }
 
+    #[inline(always)]
     pub const fn function(self) -> u32 {
         self.0 >> 8
     }

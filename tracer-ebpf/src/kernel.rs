@@ -17,7 +17,12 @@ pub fn word_at(address: u64) -> u64 {
 
 #[inline(always)]
 pub fn count(counter: &Array<u64>) {
-    if let Some(count) = counter.get_ptr_mut(0) {
+    count_at(counter, 0);
+}
+
+#[inline(always)]
+pub fn count_at(counters: &Array<u64>, index: u32) {
+    if let Some(count) = counters.get_ptr_mut(index) {
         // SAFETY: map values are aligned, and outlive the program.
         unsafe { AtomicU64::from_ptr(count) }.fetch_add(1, Ordering::SeqCst);
     }

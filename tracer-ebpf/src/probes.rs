@@ -11,10 +11,11 @@ use aya_ebpf::maps::{Array, LruHashMap, RingBuf};
 use aya_ebpf::programs::ProbeContext;
 use aya_log_ebpf::debug;
 use tracer_common::probe::{
-    Action, Cookie, Hit, HitWithArguments, NAME_BYTES, NamedHit, RING_BYTES, Settings,
+    Action, COUNTED_FUNCTIONS, Cookie, Hit, HitWithArguments, NAME_BYTES, NamedHit, RING_BYTES,
+    Settings, Tag,
 };
 
-use crate::kernel::{ROOT_PID_NAMESPACE, count, word_at};
+use crate::kernel::{ROOT_PID_NAMESPACE, count, count_at, word_at};
 
 #[map]
 static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
@@ -25,6 +26,10 @@ static HITS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
 /// Hits that found the ring full.
 #[map]
 static DROPPED: Array<u64> = Array::with_max_entries(1, 0);
+
+/// Those of them that would have started something, by function.
+#[map]
+static DROPPED_STARTS: Array<u64> = Array::with_max_entries(COUNTED_FUNCTIONS, 0);
 
 /// The arguments of each thread's running `record_function_enter_new`.
 #[map]
@@ -67,7 +72,7 @@ fn record(context: &ProbeContext) -> Option<()> {
     };
     let action = cookie.tag().action()?;
     let text = match action {
-        Action::Enter | Action::Exit | Action::Catch | Action::Pop => return emit(hit),
+        Action::Enter | Action::Exit | Action::Catch | Action::Pop => return emit(hit, hit.tag),
         Action::EnterWithArguments | Action::EnterWithPointee => {
             let first = match action {
                 Action::EnterWithPointee => word_at(registers.rdi),
@@ -75,7 +80,7 @@ fn record(context: &ProbeContext) -> Option<()> {
             };
             let (r, seventh) = (registers, word_at(registers.rsp + 8));
             let arguments = [first, r.rsi, r.rdx, r.rcx, r.r8, r.r9, seventh];
-            return emit(HitWithArguments { hit, arguments });
+            return emit(HitWithArguments { hit, arguments }, hit.tag);
         }
         Action::Push => registers.rdi,
         Action::EnterBoxedFirst => operator_name(registers.rdi),
@@ -103,7 +108,7 @@ fn record(context: &ProbeContext) -> Option<()> {
                 return None;
             }
             hit.address = registers.rdi;
-            return emit(hit);
+            return emit(hit, hit.tag);
         }
     };
     if !emit_named(hit, text) {
@@ -140,9 +145,9 @@ fn operator_name(handle: u64) -> u64 {
 }
 
 #[inline(always)]
-fn emit<T: 'static>(hit: T) -> Option<()> {
+fn emit<T: 'static>(hit: T, tag: Tag) -> Option<()> {
     let Some(mut slot) = HITS.reserve::<T>(0) else {
-        count(&DROPPED);
+        count_dropped(tag);
         return None;
     };
     slot.write(hit);
@@ -168,8 +173,17 @@ fn emit_named(hit: Hit, text: u64) -> bool {
         let ring = (&raw const HITS).cast_mut().cast();
         let size = size_of::<Hit>() as u64 + length;
         if helpers::bpf_ringbuf_output(ring, record.cast(), size, BPF_RB_NO_WAKEUP.into()) != 0 {
-            count(&DROPPED);
+            count_dropped(hit.tag);
         }
         length != 0
     }
+}
+
+#[inline(always)]
+fn count_dropped(tag: Tag) {
+    if tag.action().is_some_and(|it| !it.is_end()) {
+        count_at(&DROPPED_STARTS, tag.function().min(COUNTED_FUNCTIONS - 1));
+    }
+    // Last, since the collector reads the others only when this has changed.
+    count(&DROPPED);
 }

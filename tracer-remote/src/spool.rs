@@ -1,6 +1,7 @@
 //! A local folder that holds a trace, or a file, until a store has all of it.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Permissions, TryLockError};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
@@ -8,6 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use tracer_store::held;
 
 use crate::upload::{Upload, send_file};
 use crate::{Location, Store, Url, settings};
@@ -36,6 +38,7 @@ impl Spool {
             fs::create_dir_all(&parent)?;
             let folder = tempfile::Builder::new()
                 .prefix("")
+                .permissions(Permissions::from_mode(0o700))
                 .tempdir_in(&parent)?
                 .keep();
             fs::write(folder.join(DESTINATION), store.url.to_string())?;
@@ -51,7 +54,9 @@ impl Spool {
         let Location::Remote(url) = Location::of(Path::new(&destination))? else {
             bail!("{folder:?} is no spool: give the folder that the failed upload named");
         };
-        Self::at(folder.to_owned(), Store::open(url)?)
+        let spool = Self::at(folder.to_owned(), Store::open(url)?)?;
+        held::recover(&spool.content()).with_context(|| format!("cannot write to {folder:?}"))?;
+        Ok(spool)
     }
 
     fn at(folder: PathBuf, store: Store) -> Result<Self> {

@@ -98,7 +98,7 @@ impl Upload {
                 found => found.with_context(|| format!("cannot read {:?}", self.folder))?,
             };
             let name = entry.path().strip_prefix(&self.folder)?.to_string_lossy();
-            if metadata.is_file() && !name.contains("/.") {
+            if metadata.is_file() && !name.split('/').any(|it| it.starts_with('.')) {
                 let version = (metadata.ino(), metadata.len(), metadata.modified().ok());
                 files.insert(name.into_owned(), version);
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tracer_common::sidecar::{Loss, Phase, order};
 
-use crate::cupti::{Arrival, Collection, RIVAL_NOTE};
+use crate::cupti::{self, Arrival, Collection, RIVAL_NOTE};
 use crate::process::{self, contain};
 use crate::session::{FLUSH_PATIENCE, INTERNAL_ERROR, Session, TICK};
 use crate::writer::Writer;
@@ -47,12 +47,15 @@ impl Device {
     }
 
     pub fn obey(&mut self, arrival: Arrival) {
-        let is_ordered = self.session.channel.header().is_ordered(order::DEVICE);
-        let outcome = match (is_ordered, self.collection.is_some()) {
+        let header = self.session.channel.header();
+        let outcome = match (header.is_ordered(order::DEVICE), self.collection.is_some()) {
             (true, false) if self.session.goes_on() => {
                 contain(|| self.start(arrival)).unwrap_or(Err(INTERNAL_ERROR.into()))
             }
             (false, true) => self.pause(),
+            (false, false) if header.is_ordered(order::CUPTI_VERSION) => {
+                cupti::version().map(|version| header.cupti_version.store(version, Relaxed))
+            }
             _ => Ok(()),
         };
         if let Err(reason) = outcome {

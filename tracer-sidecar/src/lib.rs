@@ -2,6 +2,7 @@
 //! to the collector.
 //!
 //! It is never unloaded, and serves one capture at a time.
+#![cfg(target_arch = "x86_64")]
 
 mod channel;
 mod cupti;

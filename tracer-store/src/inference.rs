@@ -27,13 +27,14 @@ const MAX_MODELS: usize = 256;
 type Shape = (NameId, [u32; 3], [u32; 3], u32);
 type Cause = (Option<NameId>, Origin);
 
+#[derive(Clone)]
 struct Model {
     shapes: Vec<Shape>,
     /// `None` once two probed steps have disagreed.
     causes: Option<Vec<Cause>>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Step {
     /// Known once the step has ended.
     probed: Option<bool>,
@@ -84,7 +85,7 @@ impl Step {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Inference {
     steps: BTreeMap<u32, Step>,
     /// Every step before this has been written.

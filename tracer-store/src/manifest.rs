@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::{Error, Folder};
 
 /// The version of the trace format that this build writes, and the newest that it reads.
 pub const VERSION: u64 = 1;
@@ -68,7 +68,11 @@ impl Manifest {
 
     /// Writes the manifest into the folder `trace`, replacing the old one atomically.
     pub fn write(&self, trace: &Path) -> Result<(), Error> {
-        crate::publish::publish(&trace.join(FILE), &self.json())
+        self.write_in(&Folder::for_writing(trace)?)
+    }
+
+    pub(crate) fn write_in(&self, trace: &Folder) -> Result<(), Error> {
+        trace.publish(FILE, &self.json())
     }
 
     pub fn json(&self) -> Vec<u8> {

@@ -1,6 +1,7 @@
 //! A live capture: events in, a growing trace out.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::collectives::Call;
@@ -12,10 +13,12 @@ use crate::losses::Loss;
 use crate::names::Names;
 use crate::system::SystemEvent;
 use crate::writer::{Attempt, ROW_BYTES, Writer};
-use crate::{Error, InflationRow, Process, Progress, Selection, Source};
+use crate::{Error, Folder, InflationRow, Process, Progress, Selection, Source};
 
 /// How often rows become visible to readers, and safe from the tracer's death.
 const ROLL_NS: u64 = 2_000_000_000;
+/// Rows that the join holds for longer are drafted, so that a kill costs at most these two times.
+const DRAFT_NS: i64 = 2_000_000_000;
 
 /// Joins one process's events and writes them as a trace, in bounded memory.
 ///
@@ -58,7 +61,7 @@ impl Recorder {
     }
 
     /// Adds a process to a trace that others write too. Its [`crate::roster`] says when it is complete.
-    pub fn join(dir: &Path, process: Process, attempt: Attempt) -> Result<Recorder, Error> {
+    pub fn join(dir: Arc<Folder>, process: Process, attempt: Attempt) -> Result<Recorder, Error> {
         let writer = Writer::for_attempt(dir, process, attempt)?;
         Ok(Self::to(Outlet::Files(Box::new(writer))))
     }
@@ -218,7 +221,14 @@ impl Recorder {
             && (!self.is_tentative && self.rolled_ns.is_none_or(due) || writer.is_full())
         {
             self.rolled_ns = Some(host_watermark_ns);
-            writer.roll(&self.join.coverage)?;
+            let (join, inference) = (&self.join, &self.inference);
+            writer.roll_and_draft(&join.coverage, |drafts| {
+                if join.oldest_held_ns() < host_watermark_ns - DRAFT_NS
+                    || inference.as_ref().is_some_and(|it| it.held() > 0)
+                {
+                    release_all(&mut join.clone(), inference.clone().as_mut(), drafts);
+                }
+            })?;
         }
         Ok(())
     }
@@ -235,6 +245,14 @@ impl Recorder {
         progress
     }
 
+    /// What was left of the trace's disk after the last write, if that is known.
+    pub fn free_bytes(&self) -> Option<u64> {
+        match &self.outlet {
+            Outlet::Files(writer) => writer.free_bytes(),
+            Outlet::Live(_) => None,
+        }
+    }
+
     /// Writes all that is left and marks the trace complete.
     pub fn finish(self) -> Result<Progress, Error> {
         Ok(self.finish_attempt()?.0)
@@ -246,13 +264,7 @@ impl Recorder {
             Outlet::Files(writer) => *writer,
             Outlet::Live(live) => return Ok((live.progress, Attempt::default())),
         };
-        match &mut self.inference {
-            None => self.join.finish(&mut writer),
-            Some(inference) => {
-                self.join.finish(&mut inference.before(&mut writer));
-                inference.finish(&mut writer);
-            }
-        }
+        release_all(&mut self.join, self.inference.as_mut(), &mut writer);
         for (loss, count) in self.join.take_losses().iter() {
             writer.lost(loss, count);
         }
@@ -274,6 +286,16 @@ impl Recorder {
     fn pass_on_losses(&mut self) {
         for (loss, count) in self.join.take_losses().iter() {
             self.outlet.lost(loss, count);
+        }
+    }
+}
+
+fn release_all(join: &mut Join, inference: Option<&mut Inference>, writer: &mut Writer) {
+    match inference {
+        None => join.finish(writer),
+        Some(inference) => {
+            join.finish(&mut inference.before(writer));
+            inference.finish(writer);
         }
     }
 }

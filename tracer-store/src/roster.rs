@@ -4,14 +4,14 @@
 //! is complete when every writer has said so.
 
 use std::hash::{BuildHasher, RandomState};
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 use std::time::SystemTime;
 use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::publish::publish;
-use crate::{Error, Manifest};
+use crate::{Error, Folder, Manifest, held};
 
 pub const FOLDER: &str = "writers";
 /// How often a running writer signs its entry.
@@ -64,7 +64,7 @@ pub fn read(trace: &Path) -> Result<Vec<Entry>, Error> {
 
 /// One writer's place in a trace.
 pub struct Membership {
-    trace: PathBuf,
+    pub trace: Arc<Folder>,
     /// It is in the name of each of the writer's files.
     pub tag: String,
     entry: Entry,
@@ -72,11 +72,9 @@ pub struct Membership {
 
 impl Membership {
     /// `trace` is a folder, and need not be a trace yet.
-    pub fn enter(trace: &Path, host: String) -> Result<Self, Error> {
-        let path = trace.join(FOLDER);
-        fs::create_dir_all(&path).map_err(|cause| Error::Create { path, cause })?;
+    pub fn enter(trace: Arc<Folder>, host: String) -> Result<Self, Error> {
         let membership = Self {
-            trace: trace.to_owned(),
+            trace,
             tag: random_tag(),
             entry: Entry {
                 host,
@@ -85,7 +83,7 @@ impl Membership {
             },
         };
         membership.write()?;
-        Manifest::new(false).write(trace)?;
+        Manifest::new(false).write_in(&membership.trace)?;
         Ok(membership)
     }
 
@@ -107,28 +105,29 @@ impl Membership {
     /// For a writer that has stored nothing. The last to go so removes the trace.
     pub fn withdraw(self) {
         // The caller is already reporting why there is no capture, which matters more.
-        let _ = fs::remove_file(self.path());
+        let _ = self.trace.remove(&self.path());
         if self.settle().is_ok_and(|others| others == 0) {
-            let _ = fs::remove_dir_all(&self.trace);
+            self.trace.remove_all();
         }
     }
 
     /// Each writer looks after it has written, so of two that end at once, one sees both.
     fn settle(&self) -> Result<usize, Error> {
-        let entries = read(&self.trace)?;
+        let entries = read(self.trace.path())?;
         if !entries.is_empty() && entries.iter().all(|it| it.complete) {
-            Manifest::new(true).write(&self.trace)?;
+            self.trace.remove_if_empty(held::FOLDER);
+            Manifest::new(true).write_in(&self.trace)?;
         }
         Ok(entries.len())
     }
 
     fn write(&self) -> Result<(), Error> {
         let json = serde_json::to_vec(&self.entry).expect("an entry is plain data");
-        publish(&self.path(), &json)
+        self.trace.publish(&self.path(), &json)
     }
 
-    fn path(&self) -> PathBuf {
-        self.trace.join(format!("{FOLDER}/{}.json", self.tag))
+    fn path(&self) -> String {
+        format!("{FOLDER}/{}.json", self.tag)
     }
 }
 
@@ -150,7 +149,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let trace = folder.path();
         let is_complete = || Manifest::read(trace).unwrap().complete;
-        let [a, b, c] = ["a", "b", "c"].map(|it| Membership::enter(trace, it.into()).unwrap());
+        let enter =
+            |host: &str| Membership::enter(Folder::open(trace).unwrap().into(), host.into());
+        let [a, b, c] = ["a", "b", "c"].map(|host| enter(host).unwrap());
         a.finish().unwrap();
         // As if `a` had not yet seen the others.
         Manifest::new(true).write(trace).unwrap();

@@ -33,6 +33,14 @@ pub fn build() {
         println!("cargo::rerun-if-changed=../{input}");
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    if env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|it| it != "x86_64") {
+        // Captures are refused there, so nothing loads these.
+        let write = |object| fs::write(out.join(format!("{object}.o")), "");
+        return OBJECTS
+            .into_iter()
+            .try_for_each(write)
+            .expect("OUT_DIR is writable");
+    }
     let (bitcode, text) = (out.join("probes.bc"), out.join("probes.ll"));
     compile(&out.join("ebpf"), &bitcode, &text);
     let text = fs::read_to_string(text).expect("rustc wrote the IR");

@@ -2,7 +2,9 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{diff, export, import, record::Record, report, sql, top, upload};
+use crate::commands::{
+    diff, doctor, export, import, manual, record::Record, report, sql, top, upload,
+};
 
 /// Trace a running, unmodified PyTorch job from operator to kernel.
 #[derive(Parser)]
@@ -18,6 +20,7 @@ pub struct Cli {
 
 const EXAMPLES: &str = "\
 Examples:
+  sudo systrace doctor --pid 4242
   sudo systrace --pid 4242 --duration 10s -o trace
   sudo systrace -o trace -- python train.py
   sudo -E systrace -o s3://bucket/run -- torchrun --nproc-per-node 8 train.py
@@ -53,6 +56,12 @@ pub enum Command {
     Export(export::Export),
     /// Resume an upload to an object store that failed
     Upload(upload::Upload),
+    /// Try each requirement of a capture, and say how to fix those that fail
+    Doctor(doctor::Doctor),
+    /// Print a shell's completion script
+    Completions(manual::Completions),
+    /// Print the man page
+    Man,
 }
 
 #[cfg(test)]

@@ -78,6 +78,10 @@ impl<'a> Elf<'a> {
         let data = &ReadCache::new(file);
         let header = FileHeader64::<LE>::parse(data).context("it is not a 64-bit ELF file")?;
         ensure!(header.e_machine(LE) == elf::EM_X86_64, "it is not x86-64");
+        // Counts that do not fit the header have no bound, and a sparse file can be of any size.
+        let is_extended = header.e_phnum(LE) == elf::PN_XNUM
+            || header.e_shnum(LE) == 0 && header.e_shoff(LE) != 0;
+        ensure!(!is_extended, "it has too many segments or sections");
 
         let segments = header.program_headers(LE, data)?.iter();
         let segments = segments.filter(|segment| segment.p_type(LE) == elf::PT_LOAD);

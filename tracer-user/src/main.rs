@@ -5,7 +5,8 @@ mod commands;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use tracer_user::caller::Caller;
 use tracer_user::capture::say;
 
 use crate::cli::{Cli, Command};
@@ -20,6 +21,10 @@ fn main() -> ExitCode {
         }
         Err(help) => help.exit(),
     };
+    // SAFETY: no thread has been started.
+    if let Err(error) = unsafe { Caller::assume() } {
+        return fail(&error);
+    }
     match command {
         Command::Record(it) => commands::record::run(&it).unwrap_or_else(|error| fail(&error)),
         Command::Top(it) => conclude(commands::top::run(&it)),
@@ -29,5 +34,8 @@ fn main() -> ExitCode {
         Command::Diff(it) => commands::diff::run(&it).unwrap_or_else(|error| fail(&error)),
         Command::Upload(it) => conclude(commands::upload::run(&it)),
         Command::Export(it) => conclude(commands::export::run(&it)),
+        Command::Doctor(it) => commands::doctor::run(&it).unwrap_or_else(|error| fail(&error)),
+        Command::Completions(it) => conclude(commands::manual::completions(&it, Cli::command())),
+        Command::Man => conclude(commands::manual::man_page(Cli::command())),
     }
 }

@@ -357,3 +357,27 @@ fn cupti_is_paused_and_restarted_by_order() {
     eventually(|| capture.sidecar.has_left().then_some(()));
     job.finish();
 }
+
+#[test]
+fn a_hundred_captures_leave_launching_threads_and_an_idle_job_as_they_were() {
+    thread::scope(|scope| {
+        for threads in [4, 0] {
+            scope.spawn(move || {
+                let mut job = Job::running(&[]);
+                (0..threads).for_each(|_| job.tell("keep-launching"));
+                let visit = |times| {
+                    for _ in 0..times {
+                        assert_eq!(Capture::attach(job.pid).stop(), None);
+                        job.await_no_sidecar_thread();
+                    }
+                    job.holdings()
+                };
+                let ([threads, descriptors, mappings], after) = (visit(5), visit(95));
+                assert_eq!(after[..2], [threads, descriptors]);
+                // glibc keeps a few stacks and arenas for later threads.
+                assert!(after[2] <= mappings + 16, "{mappings} became {after:?}");
+                job.finish();
+            });
+        }
+    });
+}

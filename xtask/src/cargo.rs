@@ -10,12 +10,15 @@ use anyhow::{Context, Result};
 
 use crate::checkout::{Checkout, entries};
 use crate::command::Run;
+use crate::conda;
 
 /// One profile and one feature set for every task, so that DataFusion compiles once.
 pub const WORKSPACE: [&str; 2] = ["--release", "--workspace"];
 
 pub fn command(checkout: &Checkout) -> Command {
     let mut cargo = checkout.command(env::var_os("CARGO").unwrap_or("cargo".into()));
+    // Every task links as the release does, so that what is tested is what is shipped.
+    cargo.envs(conda::sysroot(checkout).map(|it| ("SYSTRACE_SYSROOT", it)));
     // These describe xtask's own package, and build scripts that watch them would run again.
     for (name, _) in env::vars_os() {
         let text = name.as_bytes();

@@ -1,4 +1,4 @@
-//! Programs from conda-forge that tests run. Without micromamba, those tests are left out.
+//! What comes from conda-forge. Without micromamba, whatever needs it is left out.
 
 use std::fs;
 use std::ops::RangeInclusive;
@@ -10,6 +10,8 @@ use anyhow::{Context, Result};
 use crate::checkout::Checkout;
 use crate::command::Run;
 
+const STAMP: &str = "installed.stamp";
+const OLD_GLIBC: &str = "glibc-2.28";
 const MINORS: RangeInclusive<u8> = 9..=14;
 /// A distribution's build is stripped, and shows its collections only through markers.
 const DISTRIBUTED: &str = "/usr/bin/python3";
@@ -28,14 +30,32 @@ pub fn weed(checkout: &Checkout) -> Result<Option<PathBuf>> {
     program(checkout, "seaweedfs", "weed")
 }
 
+/// glibc 2.28 to link to, with a libgcc and a libstdc++ that load on it.
+pub fn old_glibc(checkout: &Checkout) -> Result<Option<PathBuf>> {
+    environment(
+        checkout,
+        OLD_GLIBC,
+        &["sysroot_linux-64=2.28", "libgcc", "libstdcxx"],
+    )
+}
+
+/// Once [`old_glibc`] has been installed.
+pub fn sysroot(checkout: &Checkout) -> Option<PathBuf> {
+    let folder = checkout.cache.join(OLD_GLIBC);
+    (folder.join(STAMP).exists()).then(|| folder.join("x86_64-conda-linux-gnu/sysroot"))
+}
+
 fn program(checkout: &Checkout, package: &str, name: &str) -> Result<Option<PathBuf>> {
-    let folder = checkout.cache.join(package.replace('=', "-"));
-    let stamp = folder.join("installed.stamp");
+    let folder = environment(checkout, &package.replace('=', "-"), &[package])?;
+    Ok(folder.map(|it| it.join("bin").join(name)))
+}
+
+fn environment(checkout: &Checkout, name: &str, packages: &[&str]) -> Result<Option<PathBuf>> {
+    let folder = checkout.cache.join(name);
+    let stamp = folder.join(STAMP);
     if !stamp.exists() {
         if Command::new("micromamba").arg("--version").read().is_err() {
-            eprintln!(
-                "xtask: leaving out the tests with {package}: install micromamba to run them"
-            );
+            eprintln!("xtask: going without {name}: install micromamba to get it");
             return Ok(None);
         }
         Command::new("micromamba")
@@ -48,9 +68,9 @@ fn program(checkout: &Checkout, package: &str, name: &str) -> Result<Option<Path
                 "--prefix",
             ])
             .arg(&folder)
-            .arg(package)
+            .args(packages)
             .run()?;
         fs::write(&stamp, "").with_context(|| format!("cannot write {stamp:?}"))?;
     }
-    Ok(Some(folder.join("bin").join(name)))
+    Ok(Some(folder))
 }

@@ -4,13 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::checkout::{Checkout, entries};
 use crate::command::Run;
 use crate::python::{DEFAULT_TORCH, Environment};
 use crate::sudo::Root;
-use crate::{cargo, sim_gpu};
+use crate::{cargo, conda, dist, sim_gpu};
 
 const NAME: &str = "systrace-gpu-check";
 const LIMIT_MB: f64 = 50.0;
@@ -27,28 +27,14 @@ pub fn run(checkout: &Checkout, run_simulated: bool) -> Result<()> {
 }
 
 fn pack(checkout: &Checkout) -> Result<PathBuf> {
+    conda::old_glibc(checkout)?;
     let systrace = cargo::systrace(checkout)?;
     let staging = tempfile::tempdir()?;
     let top = staging.path().join(NAME);
     copy_scripts(&checkout.root.join("gpu-check"), &top)?;
     copy_scripts(&checkout.root.join("bench"), &top.join("bench"))?;
-    let mut strip = Command::new("strip");
-    strip.arg(systrace).arg("-o").arg(top.join("systrace"));
-    strip.run()?;
-
-    let bundle = checkout.target.join(format!("{NAME}.tar.gz"));
-    Command::new("tar")
-        .args(["--owner=0", "--group=0", "-czf"])
-        .args([&bundle, Path::new(NAME)])
-        .current_dir(&staging)
-        .run()?;
-    let megabytes = fs::metadata(&bundle)?.len() as f64 / 1e6;
-    ensure!(
-        megabytes < LIMIT_MB,
-        "{bundle:?} takes {megabytes:.1} MB, and must stay under {LIMIT_MB} MB; shrink the binary"
-    );
-    eprintln!("xtask: the bundle takes {megabytes:.1} MB");
-    Ok(bundle)
+    dist::strip(&systrace, &top.join("systrace"))?;
+    dist::pack(checkout, &top, LIMIT_MB)
 }
 
 fn copy_scripts(from: &Path, to: &Path) -> Result<()> {

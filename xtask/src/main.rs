@@ -6,11 +6,14 @@ mod checkout;
 mod command;
 mod conda;
 mod demo;
+mod dist;
+mod fuzz;
 mod gpu_check;
 mod installer;
 mod lint;
 mod python;
 mod sim_gpu;
+mod soak;
 mod sudo;
 mod test;
 
@@ -39,6 +42,22 @@ enum Task {
     },
     /// Run the manual's Spark queries on real Spark, beside systrace
     Spark,
+    /// Attach to jobs and detach 1,000 times, with faults, and check that they are unharmed
+    #[command(disable_help_flag = true)]
+    Soak {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        options: Vec<OsString>,
+    },
+    /// Run libFuzzer on the decoders of what a job controls
+    Fuzz {
+        /// For each target
+        #[arg(long, default_value_t = 60)]
+        seconds: u32,
+        /// [default: all]
+        target: Option<String>,
+    },
+    /// Make the release archive
+    Dist,
     /// Run rustfmt, clippy, ruff and mypy
     Lint,
     /// Measure the added step time beside torch.profiler's, on the simulated GPU
@@ -74,6 +93,9 @@ Environment:
   SYSTRACE        A prebuilt systrace binary, to use instead of building one";
 
 fn main() -> ExitCode {
+    if let Some(status) = fuzz::wrap_rustc() {
+        return status;
+    }
     match run(Task::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -94,6 +116,9 @@ fn run(task: Task) -> Result<()> {
         } => test::run(&checkout, all_torch, &pytest_args),
         Task::Spark => test::run_spark(&checkout),
         Task::BenchRanks => bench::run_ranks(&checkout),
+        Task::Soak { options } => soak::run(&checkout, &options),
+        Task::Fuzz { seconds, target } => fuzz::run(&checkout, seconds, target.as_deref()),
+        Task::Dist => dist::run(&checkout),
         Task::Lint => lint::run(&checkout),
         Task::Bench { options } => bench::run(&checkout, &options),
         Task::BenchImport { options } => bench::run_import(&checkout, &options),

@@ -11,8 +11,10 @@ use crate::checkout::Checkout;
 use crate::command::Run;
 
 /// sudo resets the two search paths whatever it is told. Root gets its own home, so that it
-/// leaves no files of its own among the user's caches.
-const AS_ROOT: &str = r#"exec sudo -E -H env PATH="$PATH" LD_LIBRARY_PATH="$LD_LIBRARY_PATH" "$@""#;
+/// leaves no files of its own among the user's caches. Tests need root's own rights, which
+/// systrace gives up when it sees `SUDO_UID`.
+const AS_ROOT: &str =
+    r#"exec sudo -E -H env -u SUDO_UID PATH="$PATH" LD_LIBRARY_PATH="$LD_LIBRARY_PATH" "$@""#;
 
 pub enum Root {
     Already,

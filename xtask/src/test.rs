@@ -9,7 +9,7 @@ use crate::checkout::Checkout;
 use crate::command::{Run, run_stages};
 use crate::python::{Environment, OTHER_TORCHES};
 use crate::sudo::Root;
-use crate::{cargo, conda, sim_gpu};
+use crate::{cargo, conda, dist, sim_gpu};
 
 pub fn run(checkout: &Checkout, all_torch: bool, pytest_args: &[OsString]) -> Result<()> {
     let python = Environment::with_tools(checkout)?.python();
@@ -21,7 +21,10 @@ pub fn run(checkout: &Checkout, all_torch: bool, pytest_args: &[OsString]) -> Re
     }
     let job_pythons = env::join_paths(job_pythons)?;
     let hta = Environment::with_hta(checkout)?.python();
+    let old_glibc = conda::old_glibc(checkout)?;
     let systrace = cargo::systrace(checkout)?;
+    let has_release = old_glibc.is_some() && checkout.prebuilt.is_none();
+    let release = has_release.then(|| dist::make(checkout)).transpose()?;
     sim_gpu::build(checkout, &python)?;
 
     let cargo_test = || {
@@ -51,6 +54,8 @@ pub fn run(checkout: &Checkout, all_torch: bool, pytest_args: &[OsString]) -> Re
         .args(pytest_args)
         .env("SYSTRACE", systrace)
         .env("SYSTRACE_TEST_HTA", hta)
+        .envs(release.map(|it| ("SYSTRACE_TEST_RELEASE", it)))
+        .envs(old_glibc.map(|it| ("SYSTRACE_TEST_OLD_GLIBC", it)))
         .envs(conda::weed(checkout)?.map(|it| ("SYSTRACE_TEST_WEED", it)))
         .env(
             "SYSTRACE_TEST_CPYTHONS",

@@ -13,7 +13,7 @@ use core::ffi::CStr;
 use core::sync::atomic::{AtomicI64, AtomicU8, AtomicU32, AtomicU64, Ordering};
 
 /// Marks a channel. The last byte is the version of everything in this module.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"systrac\x04");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"systrac\x05");
 
 /// Under launch, the environment variable that holds the inherited channel's descriptor.
 pub const CHANNEL_VARIABLE: &str = "SYSTRACE_CHANNEL_FD";
@@ -25,6 +25,9 @@ pub const INJECTED_ENTRY: &CStr = c"systrace_injected";
 pub const COLLECTOR_LOCK: i64 = 0;
 /// The byte that the sidecar locks, with a process lock, which forked children do not inherit.
 pub const SIDECAR_LOCK: i64 = 1;
+
+/// The `CUPTI_API_VERSION` of CUDA 12.6. Finalizing an earlier one can crash jobs that use graphs.
+pub const FINALIZABLE_CUPTI: u32 = 24;
 
 const RING_WORDS: usize = (32 << 20) / 8;
 pub const NOTE_BYTES: usize = 1024;
@@ -63,6 +66,8 @@ pub struct Header {
     pub paused_since_ns: AtomicI64,
     /// Set once a pause has left CUPTI attached, so that it may go on slowing the job.
     pub cupti_lingers: AtomicU32,
+    /// `CUPTI_API_VERSION`, or zero until it has been ordered and found.
+    pub cupti_version: AtomicU32,
     /// What the sidecar adds to CUPTI's correlation ids, and the newest sum.
     pub correlation_offset: AtomicU32,
     pub newest_correlation_id: AtomicU32,
@@ -83,6 +88,7 @@ pub mod order {
     pub const EVERY_OP: u32 = 4;
     pub const SHAPES: u32 = 8;
     pub const MEMORY: u32 = 16;
+    pub const CUPTI_VERSION: u32 = 32;
 }
 
 fn write_note(slots: &[AtomicU8], note: &str) {

@@ -9,6 +9,7 @@ use cudarc::cupti::sys::{
     CUpti_ActivityKind as Kind, CUpti_ActivityThreadIdType, CUpti_CallbackDomain as Domain,
     CUptiResult,
 };
+use tracer_common::sidecar::FINALIZABLE_CUPTI;
 use tracer_common::sidecar::calls::CALLS;
 
 use super::library;
@@ -16,7 +17,6 @@ use super::library;
 // Values of `CUPTI_API_VERSION`.
 const CUDA_11_8: u32 = 18;
 const CUDA_12_5: u32 = 23;
-const CUDA_12_6: u32 = 24;
 const CUDA_12_9: u32 = 27;
 const CUDA_13_0_UPDATE_1: u32 = 130_001;
 
@@ -52,7 +52,7 @@ pub enum Flush {
 pub struct InvalidRecord;
 
 pub struct Api {
-    version: u32,
+    pub version: u32,
     pub is_cuda_11: bool,
     result_string: unsafe extern "C" fn(u32, *mut *const c_char) -> u32,
     subscribe: unsafe extern "C" fn(*mut Subscriber, OnCall, *mut c_void) -> u32,
@@ -133,9 +133,8 @@ impl Api {
         }
     }
 
-    /// Earlier releases crash jobs that use graphs.
     pub fn can_finalize(&self) -> bool {
-        self.version >= CUDA_12_6
+        self.version >= FINALIZABLE_CUPTI
     }
 
     /// Earlier releases can crash when they get no buffer.

@@ -46,6 +46,11 @@ pub enum Arrival {
     Late,
 }
 
+/// Finds CUPTI, and does not start it.
+pub fn version() -> Result<u32, String> {
+    Api::load().map(|api| api.version)
+}
+
 pub struct Collection {
     api: &'static Api,
     subscription: Subscription,

@@ -52,7 +52,7 @@ impl Drop for Inputs {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Describer {
     cache: FxHashMap<u64, (Vec<Input>, Arc<Inputs>)>,
     cache_bytes: usize,

@@ -25,7 +25,7 @@ const SAMPLE: usize = 64;
 /// How many quarters one round takes off a queue, at most.
 const MAX_CUTS: usize = 12;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Backlog {
     pub threads: Threads,
     pub host: Host,

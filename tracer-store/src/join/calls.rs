@@ -25,7 +25,7 @@ pub struct Deadlines {
     pub cutoff_ns: i64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Calls {
     pub pairing: Pairing,
     /// Records that are not yet in `pairing`.

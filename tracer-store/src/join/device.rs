@@ -75,7 +75,7 @@ impl Waiting {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct DeviceWork {
     highest_id: Option<i64>,
     calls: u64,
@@ -114,6 +114,10 @@ impl DeviceWork {
 
     pub fn waiting(&self) -> usize {
         self.waiting.len() + self.arrivals.len()
+    }
+
+    pub fn oldest_ns(&self) -> Option<i64> {
+        self.waiting.front().map(|work| work.arrived_ns)
     }
 
     pub fn next_call(&mut self) -> Serial {

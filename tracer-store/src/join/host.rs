@@ -21,13 +21,14 @@ const MAX_THREADS: usize = 4 * ROOMY_THREADS;
 const MAX_DEPTH: usize = 1024;
 const MAX_OPEN: usize = 16_384;
 
+#[derive(Clone)]
 pub struct Thread {
     pub spans: Spans,
     pub calls: Calls,
     active_ns: i64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Threads {
     pub by_tid: FxHashMap<Tid, Thread>,
     /// The last time that a thread which has been forgotten was active.
@@ -107,7 +108,7 @@ impl Threads {
 }
 
 /// What the threads share.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Host {
     pub ops: Ops,
     pub steps: Steps,

@@ -13,6 +13,7 @@ const QUEUED_NS: i64 = 1_000_000;
 const MAX_STREAMS: usize = 1024;
 
 /// A stream's work within one interval of CUPTI.
+#[derive(Clone)]
 struct Stream {
     pieces: u64,
     /// Of the piece that started first.
@@ -21,7 +22,7 @@ struct Stream {
 }
 
 /// By the start of each interval, and then by device and stream.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Leads(BTreeMap<i64, FxHashMap<(u32, u32), Stream>>);
 
 impl Leads {

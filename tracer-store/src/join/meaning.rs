@@ -26,7 +26,7 @@ pub enum Role {
 }
 
 /// Works out each name's meaning once.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Meanings {
     /// A role, and the kind of span that has it.
     spans: Vec<Option<(SpanKind, Role)>>,

@@ -10,7 +10,7 @@ use crate::rows::{MemoryRow, Sink};
 
 const MAX_WAITING: usize = 200_000;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Allocations(Queue<(Allocation, Context)>);
 
 impl Allocations {

@@ -79,7 +79,7 @@ impl<S> Output<'_, S> {
 }
 
 /// The join for one process. [`crate::Recorder`] describes how to drive it.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Join {
     pub coverage: Coverage,
     losses: Losses,
@@ -177,6 +177,20 @@ impl Join {
             self.now_ns(),
             hits.fold(horizon_ns, |ns, hit| ns.min(hit.time_ns)),
         )
+    }
+
+    /// About the time of the earliest row that is held back.
+    pub(crate) fn oldest_held_ns(&self) -> i64 {
+        let Backlog { host, device, .. } = &self.backlog;
+        let oldest = [
+            host.ops.oldest_long_ns(),
+            device.oldest_ns(),
+            self.collectives.oldest_ended_ns(),
+        ];
+        oldest
+            .into_iter()
+            .flatten()
+            .fold(self.settled().1, i64::min)
     }
 
     /// About how many rows are held back.

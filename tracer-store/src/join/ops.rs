@@ -43,7 +43,7 @@ struct Op {
     kind: SpanKind,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Ops {
     /// In order of arrival, which is that of their serials.
     waiting: Queue<Op>,
@@ -95,6 +95,10 @@ impl Ops {
 
     pub fn waiting(&self) -> usize {
         self.waiting.len()
+    }
+
+    pub fn oldest_long_ns(&self) -> Option<i64> {
+        self.long.values().map(|(op, _)| op.start_ns).min()
     }
 
     /// Describes an open op.

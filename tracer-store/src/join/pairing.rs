@@ -69,7 +69,7 @@ pub enum Sighting {
     Cupti(Record),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Pairing {
     pub hits: Queue<Hit>,
     /// In order.

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 
 /// A `VecDeque` that grows by an eighth. A ring touches all of its capacity,
 /// so doubling would double what the join's limits allow.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Queue<T>(VecDeque<T>);
 
 impl<T> Default for Queue<T> {

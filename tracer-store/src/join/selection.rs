@@ -3,6 +3,7 @@
 //! Invariant: once it has followed the steps, no window changes before their horizon.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::lead::Leads;
 use super::steps::{Hold, Steps};
@@ -12,7 +13,7 @@ use crate::coverage::{Coverage, NEVER};
 /// Which rows a trace keeps.
 pub enum Selection {
     /// Those of the steps whose number passes.
-    Steps(Box<dyn Fn(u32) -> bool + Send>),
+    Steps(Box<dyn Fn(u32) -> bool + Send + Sync>),
     /// Those that start in these times, which count from the start of step 0, or of the capture if
     /// the job shows no steps.
     Durations(Vec<Range<i64>>),
@@ -21,6 +22,7 @@ pub enum Selection {
     WholeSteps,
 }
 
+#[derive(Clone)]
 struct Window {
     host: Range<i64>,
     /// The device trails the host. By these times it had run the work that was launched before the
@@ -29,9 +31,9 @@ struct Window {
     own_done_ns: i64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Selector {
-    selection: Option<Selection>,
+    selection: Option<Arc<Selection>>,
     /// In order, and apart.
     windows: Vec<Window>,
     /// The steps in which CUPTI started or stopped, and those between, in order.
@@ -51,7 +53,7 @@ impl Selector {
             Selection::WholeSteps => Hold::UntilStepEnds,
         });
         Self {
-            selection: Some(selection),
+            selection: Some(Arc::new(selection)),
             ..Self::default()
         }
     }
@@ -61,12 +63,12 @@ impl Selector {
     }
 
     pub fn is_whole_steps(&self) -> bool {
-        matches!(self.selection, Some(Selection::WholeSteps))
+        matches!(self.selection.as_deref(), Some(Selection::WholeSteps))
     }
 
     /// Takes in the steps that have begun. Call it whenever their horizon may have moved.
     pub fn follow(&mut self, steps: &mut Steps, coverage: &Coverage) {
-        let Some(selection) = &self.selection else {
+        let Some(selection) = self.selection.as_deref() else {
             return;
         };
         let windows = &mut self.windows;

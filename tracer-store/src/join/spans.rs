@@ -46,7 +46,7 @@ pub struct Span {
     pub has_flops: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Spans {
     /// Outermost first.
     open: Vec<Span>,

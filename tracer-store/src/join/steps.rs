@@ -25,7 +25,7 @@ pub enum Hold {
     UntilStepEnds,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Steps {
     /// Marks at or after the watermark, in any order.
     marks: Vec<Mark>,

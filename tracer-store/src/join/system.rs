@@ -9,7 +9,7 @@ use crate::system::SystemEvent;
 
 const MAX_WAITING: usize = 100_000;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct SystemEvents(VecDeque<SystemEvent>);
 
 impl SystemEvents {

@@ -15,7 +15,7 @@ use crate::rows::StepRow;
 const MAX_OPEN: usize = 4096;
 
 /// The open spans that tell of steps.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct StepSpans(FxHashMap<(Tid, SpanToken), Phase>);
 
 impl StepSpans {

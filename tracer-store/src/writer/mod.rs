@@ -9,30 +9,33 @@ mod ids;
 mod parts;
 mod retention;
 mod system;
+mod tables;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, io, mem};
+use std::{io, mem};
 
 use rustc_hash::FxHashSet;
 
 pub use self::attempt::Attempt;
 use self::columns::{Shared, WindowRow};
 pub(crate) use self::parts::ROW_BYTES;
-use self::parts::{Parts, Snapshot};
+use self::parts::{Encoded, Growing, Snapshot, rank_folder};
 use self::retention::Retention;
-use self::system::SampleRow;
+use self::tables::Tables;
 use crate::collectives::CollectiveRow;
 use crate::coverage::Coverage;
 use crate::event::Device;
+use crate::held::{self, Draft};
 use crate::losses::{self, Loss, Losses};
 use crate::names::Names;
 use crate::rows::{
     CallRow, CopyRow, InflationRow, KernelRow, MemoryRow, OpRow, Process, Sink, SourceRow, StepRow,
     SystemRow,
 };
-use crate::system::{Counter, Stall, SystemEvent, ThreadState};
-use crate::{Error, Manifest, Table};
+use crate::system::SystemEvent;
+use crate::{Error, Folder, Manifest, Table};
 
 /// The size of the encoded parts, together, at which they should leave memory.
 const FULL_BYTES: usize = 4 << 20;
@@ -58,23 +61,14 @@ pub struct Progress {
 ///
 /// Rows stay in memory until [`Self::roll`]; call that at the latest when [`Self::is_full`].
 pub struct Writer {
-    trace: PathBuf,
+    trace: Arc<Folder>,
     shared: Shared,
-    ops: Parts<OpRow>,
-    calls: Parts<CallRow>,
-    kernels: Parts<KernelRow>,
-    copies: Parts<CopyRow>,
-    steps: Parts<StepRow>,
-    memory: Parts<MemoryRow>,
-    collectives: Parts<CollectiveRow>,
-    states: Parts<ThreadState>,
-    stalls: Parts<Stall>,
-    samples: Parts<SampleRow>,
-    counters: Parts<Counter>,
-    inflation: Parts<InflationRow>,
+    tables: Tables,
+    /// By table, and only where there is one.
+    drafts: Vec<Option<Draft>>,
+    /// Set while the rows that come are only for drafts.
+    is_drafting: bool,
     retention: Retention,
-    devices: Parts<Device>,
-    losses: Parts<(Loss, u64)>,
     processes: Snapshot<WindowRow>,
     sources: Snapshot<SourceRow>,
     known_devices: FxHashSet<u32>,
@@ -83,6 +77,7 @@ pub struct Writer {
     next_step: u32,
     lost: u64,
     bytes: u64,
+    free_bytes: Option<u64>,
     /// The first write that failed. The trace lacks rows from then on, so it is never complete.
     failure: Option<(PathBuf, io::ErrorKind)>,
 }
@@ -90,43 +85,41 @@ pub struct Writer {
 impl Writer {
     /// Makes the folder `trace`, which must not exist, and an incomplete trace in it.
     pub fn create(trace: &Path, process: Process) -> Result<Self, Error> {
-        let writer = Self::for_rank(trace, process)?;
+        check_rank(process.rank)?;
         Self::create_folder(trace)?;
-        Ok(writer)
+        Self::for_rank(trace, process)
     }
 
     /// Makes an incomplete trace with no ranks. [`Self::for_rank`] adds them.
     pub fn create_folder(trace: &Path) -> Result<(), Error> {
         let path = trace.to_owned();
-        fs::create_dir(trace).map_err(|cause| match cause.kind() {
+        let folder = Folder::create(trace, 0o755).map_err(|cause| match cause.kind() {
             io::ErrorKind::AlreadyExists => Error::Exists(path),
             _ => Error::Create { path, cause },
         })?;
-        Manifest::new(false).write(trace).inspect_err(|_| {
-            // Or the next try would be told that the output exists.
-            let _ = fs::remove_dir(trace);
-        })
+        // Or the next try would be told that the output exists.
+        (Manifest::new(false).write_in(&folder)).inspect_err(|_| folder.remove_all())
     }
 
     /// Writes a rank that `trace` lacks so far. It ends with [`Self::finish_rank`].
     pub fn for_rank(trace: &Path, process: Process) -> Result<Self, Error> {
+        let trace = Arc::new(Folder::for_writing(trace)?);
         Self::for_attempt(trace, process, Attempt::default())
     }
 
     /// As [`Self::for_rank`], in a trace that others write too.
-    pub fn for_attempt(trace: &Path, process: Process, attempt: Attempt) -> Result<Self, Error> {
+    pub fn for_attempt(
+        trace: Arc<Folder>,
+        process: Process,
+        attempt: Attempt,
+    ) -> Result<Self, Error> {
         if attempt.number >= ids::MAX_ATTEMPTS {
             let (rank, most) = (process.rank, ids::MAX_ATTEMPTS);
             return Err(Error::Attempts { rank, most });
         }
-        if !(0..=ids::MAX_RANK).contains(&process.rank) {
-            return Err(Error::Rank {
-                rank: process.rank,
-                max: ids::MAX_RANK,
-            });
-        }
+        check_rank(process.rank)?;
         Ok(Self {
-            trace: trace.to_owned(),
+            trace,
             known_devices: attempt.devices.iter().copied().collect(),
             shared: Shared {
                 process,
@@ -134,27 +127,17 @@ impl Writer {
                 names: Names::default(),
                 thread_ids: Vec::new(),
             },
-            ops: Parts::default(),
-            calls: Parts::default(),
-            kernels: Parts::default(),
-            copies: Parts::default(),
-            steps: Parts::default(),
-            memory: Parts::default(),
-            collectives: Parts::default(),
-            states: Parts::default(),
-            stalls: Parts::default(),
-            samples: Parts::default(),
-            counters: Parts::default(),
-            inflation: Parts::default(),
+            tables: Tables::default(),
+            drafts: Vec::new(),
+            is_drafting: false,
             retention: Retention::default(),
-            devices: Parts::default(),
-            losses: Parts::default(),
             processes: Snapshot::default(),
             sources: Snapshot::default(),
             new_losses: Losses::default(),
             next_step: 0,
             lost: 0,
             bytes: 0,
+            free_bytes: None,
             failure: None,
         })
     }
@@ -174,12 +157,12 @@ impl Writer {
         if self.known_devices.len() >= MAX_DEVICES {
             self.lost(losses::QUEUE_FULL, 1);
         } else if self.known_devices.insert(device.id) {
-            self.devices.push(device, &self.shared);
+            self.tables.devices.push(device, &self.shared);
         }
     }
 
     pub fn inflation(&mut self, row: InflationRow) {
-        self.inflation.push(row, &self.shared);
+        self.tables.inflation.push(row, &self.shared);
     }
 
     /// From now on, drops the oldest parts beyond either limit.
@@ -193,86 +176,80 @@ impl Writer {
     }
 
     pub fn progress(&self) -> Progress {
-        let pending = [
-            self.ops.pending_bytes(),
-            self.calls.pending_bytes(),
-            self.kernels.pending_bytes(),
-            self.copies.pending_bytes(),
-            self.memory.pending_bytes(),
-            self.collectives.pending_bytes(),
-            self.steps.pending_bytes(),
-            self.states.pending_bytes(),
-            self.stalls.pending_bytes(),
-            self.samples.pending_bytes(),
-            self.counters.pending_bytes(),
-        ];
+        let pending = self.tables.all().map(Growing::pending_bytes);
         Progress {
-            ops: self.ops.row_count(),
-            calls: self.calls.row_count(),
-            kernels: self.kernels.row_count(),
-            steps: self.steps.row_count(),
+            ops: self.tables.ops.row_count(),
+            calls: self.tables.calls.row_count(),
+            kernels: self.tables.kernels.row_count(),
+            steps: self.tables.steps.row_count(),
             lost: self.lost,
             bytes: self.bytes + self.processes.bytes + self.sources.bytes,
-            pending_bytes: pending.iter().sum::<usize>() as u64,
+            pending_bytes: pending.sum::<usize>() as u64,
         }
     }
 
+    /// What was left of the disk after the last roll.
+    pub fn free_bytes(&self) -> Option<u64> {
+        self.free_bytes
+    }
+
     pub fn is_full(&self) -> bool {
-        let host = self.ops.part_bytes() + self.calls.part_bytes() + self.steps.part_bytes();
-        let system =
-            self.states.part_bytes() + self.stalls.part_bytes() + self.samples.part_bytes();
-        host + system
-            + self.memory.part_bytes()
-            + self.collectives.part_bytes()
-            + self.kernels.part_bytes()
-            + self.copies.part_bytes()
-            >= FULL_BYTES
+        self.tables.all().map(Growing::part_bytes).sum::<usize>() >= FULL_BYTES
     }
 
     /// Puts the rows so far on disk, where readers see them.
     ///
     /// Every table is tried even if one fails, so that no rows pile up in memory.
     pub fn roll(&mut self, coverage: &Coverage) -> Result<(), Error> {
+        self.roll_and_draft(coverage, |_| {})
+    }
+
+    /// As [`Self::roll`]. The rows that `draft` gives are [`held`] until the next roll.
+    pub(crate) fn roll_and_draft(
+        &mut self,
+        coverage: &Coverage,
+        draft: impl FnOnce(&mut Self),
+    ) -> Result<(), Error> {
         let replaced = self.shared.names.take_replaced();
         self.lost(losses::NAME_REPLACED, replaced);
         for loss in mem::take(&mut self.new_losses).iter() {
-            self.losses.push(loss, &self.shared);
+            self.tables.losses.push(loss, &self.shared);
         }
-        let described = self.describe(coverage);
+        let mut error = self.describe(coverage).err();
+        // A part voids its draft, so the next is ready to be written at once.
+        let drafts = self.encode_drafts(draft);
+        self.drafts.resize_with(drafts.len(), || None);
         let (trace, shared) = (&self.trace, &self.shared);
-        // A row goes before those that refer to it, for the sake of a reader that comes between.
-        let results = [
-            self.losses.roll(trace, shared),
-            self.devices.roll(trace, shared),
-            self.inflation.roll(trace, shared),
-            self.ops.roll(trace, shared),
-            self.calls.roll(trace, shared),
-            self.kernels.roll(trace, shared),
-            self.copies.roll(trace, shared),
-            self.memory.roll(trace, shared),
-            self.collectives.roll(trace, shared),
-            self.states.roll(trace, shared),
-            self.stalls.roll(trace, shared),
-            self.samples.roll(trace, shared),
-            self.counters.roll(trace, shared),
-            self.steps.roll(trace, shared),
-        ];
-        let mut error = described.err();
-        for result in results {
-            match result {
-                Ok(Some(part)) => {
+        for ((table, draft), kept) in self.tables.all_mut().zip(drafts).zip(&mut self.drafts) {
+            let write = || {
+                if let Some(part) = table.take_part(shared) {
+                    let part = part.write(trace)?;
                     self.bytes += part.bytes;
                     self.retention.add(part);
                 }
-                Ok(None) => {}
-                Err(cause) => error = error.or(Some(cause)),
-            }
+                let draft = draft.map(|it| Draft::write(trace, &it.path, it.bytes(trace)?));
+                let old = mem::replace(kept, draft.transpose()?);
+                old.map_or(Ok(()), |old| old.give_way_to(kept.as_ref(), trace))
+            };
+            error = error.or(write().err());
         }
+        self.free_bytes = trace.free_bytes();
         let error = error.or(self.drop_old_parts(coverage).err());
         if let Some(Error::Write { path, cause }) = &error {
             self.failure.get_or_insert((path.clone(), cause.kind()));
         }
         error.map_or(Ok(()), Err)
+    }
+
+    fn encode_drafts(&mut self, draft: impl FnOnce(&mut Self)) -> Vec<Option<Encoded>> {
+        let successors = self.tables.successors();
+        let tables = mem::replace(&mut self.tables, successors);
+        self.is_drafting = true;
+        draft(self);
+        self.is_drafting = false;
+        let mut drafted = mem::replace(&mut self.tables, tables);
+        let parts = drafted.all_mut().map(|it| it.take_part(&self.shared));
+        parts.collect()
     }
 
     /// Writes what the trace covers.
@@ -296,7 +273,7 @@ impl Writer {
         let mut result = self.describe(coverage);
         for part in old {
             self.bytes -= part.bytes;
-            result = result.and(part.remove());
+            result = result.and(self.trace.remove(&part.path));
         }
         result
     }
@@ -304,7 +281,8 @@ impl Writer {
     /// Writes the last rows and, if no write has ever failed, marks the trace complete.
     pub fn finish(mut self, coverage: &Coverage) -> Result<Progress, Error> {
         let progress = self.finish_rank(coverage)?;
-        Manifest::new(true).write(&self.trace)?;
+        self.trace.remove_if_empty(held::FOLDER);
+        Manifest::new(true).write_in(&self.trace)?;
         Ok(progress)
     }
 
@@ -315,21 +293,9 @@ impl Writer {
             let cause = kind.into();
             return Err(Error::Write { path, cause });
         }
-        let (trace, shared) = (&self.trace, &self.shared);
-        self.bytes += self.losses.seal(trace, shared)?;
-        self.bytes += self.devices.seal(trace, shared)?;
-        self.bytes += self.ops.seal(trace, shared)?;
-        self.bytes += self.calls.seal(trace, shared)?;
-        self.bytes += self.kernels.seal(trace, shared)?;
-        self.bytes += self.copies.seal(trace, shared)?;
-        self.bytes += self.steps.seal(trace, shared)?;
-        self.bytes += self.memory.seal(trace, shared)?;
-        self.bytes += self.collectives.seal(trace, shared)?;
-        self.bytes += self.states.seal(trace, shared)?;
-        self.bytes += self.stalls.seal(trace, shared)?;
-        self.bytes += self.samples.seal(trace, shared)?;
-        self.bytes += self.counters.seal(trace, shared)?;
-        self.bytes += self.inflation.seal(trace, shared)?;
+        for table in self.tables.all() {
+            self.bytes += table.seal(&self.trace, &self.shared)?;
+        }
         Ok(self.progress())
     }
 
@@ -351,57 +317,72 @@ impl Writer {
 
     /// Removes the trace or, if it is shared, this writer's parts.
     pub fn discard(self) {
-        // The caller is already reporting why there is no capture, which matters more.
         if !self.is_shared() {
-            return drop(fs::remove_dir_all(&self.trace));
+            return self.trace.remove_all();
         }
-        let (rank, prefix) = (self.shared.process.rank, self.shared.attempt.prefix());
-        for table in Table::ALL {
-            let folder = self.trace.join(format!("{}/rank={rank}", table.name()));
-            let parts = fs::read_dir(folder).into_iter().flatten().flatten();
-            for part in parts.filter(|it| it.file_name().to_string_lossy().starts_with(&prefix)) {
-                let _ = fs::remove_file(part.path());
+        // The caller is already reporting why there is no capture, which matters more.
+        for draft in self.drafts.into_iter().flatten() {
+            let _ = draft.give_way_to(None, &self.trace);
+        }
+        let prefix = self.shared.attempt.prefix();
+        for folder in Table::ALL.map(|table| rank_folder(table, &self.shared)) {
+            let names = self.trace.names(&folder);
+            for name in names.iter().filter(|it| it.starts_with(&prefix)) {
+                let _ = self.trace.remove(&format!("{folder}/{name}"));
             }
         }
     }
 }
 
+fn check_rank(rank: i32) -> Result<(), Error> {
+    let max = ids::MAX_RANK;
+    match (0..=max).contains(&rank) {
+        true => Ok(()),
+        false => Err(Error::Rank { rank, max }),
+    }
+}
+
 impl Sink for Writer {
     fn op(&mut self, row: OpRow) {
-        self.ops.push(row, &self.shared);
+        self.tables.ops.push(row, &self.shared);
     }
 
     fn call(&mut self, row: CallRow) {
-        self.calls.push(row, &self.shared);
+        self.tables.calls.push(row, &self.shared);
     }
 
     fn kernel(&mut self, row: KernelRow) {
-        self.kernels.push(row, &self.shared);
+        self.tables.kernels.push(row, &self.shared);
     }
 
     fn copy(&mut self, row: CopyRow) {
-        self.copies.push(row, &self.shared);
+        self.tables.copies.push(row, &self.shared);
     }
 
     fn memory(&mut self, row: MemoryRow) {
-        self.memory.push(row, &self.shared);
+        self.tables.memory.push(row, &self.shared);
     }
 
     fn system(&mut self, SystemRow { step, event }: SystemRow) {
         match event {
-            SystemEvent::State(state) => self.states.push(state, &self.shared),
-            SystemEvent::Stall(stall) => self.stalls.push(stall, &self.shared),
-            SystemEvent::Sample(sample) => self.samples.push((sample, step), &self.shared),
-            SystemEvent::Counter(counter) => self.counters.push(counter, &self.shared),
+            SystemEvent::State(state) => self.tables.states.push(state, &self.shared),
+            SystemEvent::Stall(stall) => self.tables.stalls.push(stall, &self.shared),
+            SystemEvent::Sample(sample) => self.tables.samples.push((sample, step), &self.shared),
+            SystemEvent::Counter(counter) => self.tables.counters.push(counter, &self.shared),
         }
     }
 
     fn collective(&mut self, row: CollectiveRow) {
-        self.collectives.push(row, &self.shared);
+        // One whose end has only not been heard of yet would pass for a hang.
+        if !self.is_drafting || row.dur_ns.is_some() {
+            self.tables.collectives.push(row, &self.shared);
+        }
     }
 
     fn step(&mut self, row: StepRow) {
-        self.next_step = self.next_step.max(row.step.saturating_add(1));
-        self.steps.push(row, &self.shared);
+        if !self.is_drafting {
+            self.next_step = self.next_step.max(row.step.saturating_add(1));
+        }
+        self.tables.steps.push(row, &self.shared);
     }
 }

@@ -1,15 +1,13 @@
 //! One table's Parquet parts.
 
-use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::io;
 
 use parquet::errors::Result as ParquetResult;
 
 use super::columns::{Row, Shared};
 use super::encoding::Encoder;
 use super::retention::Stored;
-use crate::publish::publish;
-use crate::{Error, Table};
+use crate::{Error, Folder, Table};
 
 /// How much memory the rows of one row group take before they are encoded.
 const GROUP_BYTES: usize = 2 << 20;
@@ -51,39 +49,13 @@ impl<R: Row> Parts<R> {
         self.encoded_rows + self.rows.len() as u64
     }
 
-    /// The size of the part that the next roll will write, so far.
-    pub fn part_bytes(&self) -> usize {
-        self.part.iter().flatten().map(Encoder::len).sum()
-    }
-
-    /// About what the next roll will write.
-    pub fn pending_bytes(&self) -> usize {
-        self.part_bytes() + self.rows.len() * ROW_BYTES
-    }
-
-    /// Writes the rows since the last roll, if any.
-    pub fn roll(&mut self, trace: &Path, shared: &Shared) -> Result<Option<Stored>, Error> {
-        self.encode(shared);
-        let Some(part) = self.part.take() else {
-            return Ok(None);
-        };
-        let path = part_path(trace, R::TABLE, shared, self.next_part);
-        self.next_part += 1;
-        Ok(Some(Stored {
-            latest_ns: std::mem::take(&mut self.latest_ns),
-            bytes: write_part(&path, part)?,
-            path,
-        }))
-    }
-
-    /// Gives a table without rows one empty part, since other readers fail on a missing folder.
-    pub fn seal(&self, trace: &Path, shared: &Shared) -> Result<u64, Error> {
-        let path = part_path(trace, R::TABLE, shared, self.next_part);
-        let files = path.parent().and_then(|folder| fs::read_dir(folder).ok());
-        if files.is_some_and(|mut files| files.next().is_some()) {
-            return Ok(0);
+    pub fn successor(&self) -> Self {
+        let has_rows = self.part.is_some() || !self.rows.is_empty();
+        Self {
+            encoded_rows: self.row_count(),
+            next_part: self.next_part + u64::from(has_rows),
+            ..Self::default()
         }
-        write_part(&path, Encoder::new(R::TABLE))
     }
 
     fn encode(&mut self, shared: &Shared) {
@@ -99,6 +71,85 @@ impl<R: Row> Parts<R> {
             .fold(self.latest_ns, i64::max);
         self.encoded_rows += self.rows.len() as u64;
         self.rows.clear();
+    }
+}
+
+/// A part that has yet to be written.
+pub struct Encoded {
+    /// Within the trace.
+    pub path: String,
+    bytes: ParquetResult<Vec<u8>>,
+    latest_ns: i64,
+}
+
+impl Encoded {
+    fn new(path: String, part: ParquetResult<Encoder>, latest_ns: i64) -> Self {
+        let bytes = part.and_then(Encoder::finish);
+        Self {
+            path,
+            bytes,
+            latest_ns,
+        }
+    }
+
+    pub fn bytes(&self, trace: &Folder) -> Result<&[u8], Error> {
+        let failed =
+            |cause: &_| trace.cannot_write(&self.path, io::Error::other(format!("{cause}")));
+        self.bytes.as_deref().map_err(failed)
+    }
+
+    pub fn write(self, trace: &Folder) -> Result<Stored, Error> {
+        let bytes = self.bytes(trace)?;
+        trace.publish(&self.path, bytes)?;
+        Ok(Stored {
+            latest_ns: self.latest_ns,
+            bytes: bytes.len() as u64,
+            path: self.path,
+        })
+    }
+}
+
+/// What a table does whatever its rows are.
+pub trait Growing {
+    /// The size of the part that the next roll will write, so far.
+    fn part_bytes(&self) -> usize;
+    /// About what the next roll will write.
+    fn pending_bytes(&self) -> usize;
+    /// The rows since the last roll, if any.
+    fn take_part(&mut self, shared: &Shared) -> Option<Encoded>;
+    /// Gives a table without rows one empty part, since other readers fail on a missing folder.
+    fn seal(&self, trace: &Folder, shared: &Shared) -> Result<u64, Error>;
+}
+
+impl<R: Row> Growing for Parts<R> {
+    fn part_bytes(&self) -> usize {
+        self.part.iter().flatten().map(Encoder::len).sum()
+    }
+
+    fn pending_bytes(&self) -> usize {
+        self.part_bytes() + self.rows.len() * ROW_BYTES
+    }
+
+    fn take_part(&mut self, shared: &Shared) -> Option<Encoded> {
+        self.encode(shared);
+        let part = self.part.take()?;
+        let path = part_path(R::TABLE, shared, self.next_part);
+        self.next_part += 1;
+        Some(Encoded::new(
+            path,
+            part,
+            std::mem::take(&mut self.latest_ns),
+        ))
+    }
+
+    fn seal(&self, trace: &Folder, shared: &Shared) -> Result<u64, Error> {
+        if !trace.names(&rank_folder(R::TABLE, shared)).is_empty() {
+            return Ok(0);
+        }
+        let path = part_path(R::TABLE, shared, self.next_part);
+        Ok(Encoded::new(path, Encoder::new(R::TABLE), 0)
+            .write(trace)?
+            .bytes)
     }
 }
 
@@ -119,10 +170,12 @@ impl<R> Default for Snapshot<R> {
 }
 
 impl<R: Row + PartialEq> Snapshot<R> {
-    pub fn set(&mut self, rows: Vec<R>, trace: &Path, shared: &Shared) -> Result<(), Error> {
+    pub fn set(&mut self, rows: Vec<R>, trace: &Folder, shared: &Shared) -> Result<(), Error> {
         if rows != self.rows {
             let part = add_rows(Encoder::new(R::TABLE), &rows, 0, shared);
-            self.bytes = write_part(&part_path(trace, R::TABLE, shared, 0), part)?;
+            self.bytes = Encoded::new(part_path(R::TABLE, shared, 0), part, 0)
+                .write(trace)?
+                .bytes;
             self.rows = rows;
         }
         Ok(())
@@ -140,28 +193,11 @@ fn add_rows<R: Row>(
     Ok(part)
 }
 
-fn part_path(trace: &Path, table: Table, shared: &Shared, number: u64) -> PathBuf {
-    let (table, rank, prefix) = (table.name(), shared.process.rank, shared.attempt.prefix());
-    trace.join(format!("{table}/rank={rank}/{prefix}{number:06}.parquet"))
+pub fn rank_folder(table: Table, shared: &Shared) -> String {
+    format!("{}/rank={}", table.name(), shared.process.rank)
 }
 
-fn write_part(path: &Path, part: ParquetResult<Encoder>) -> Result<u64, Error> {
-    let failed = |cause| Error::Write {
-        path: path.to_owned(),
-        cause,
-    };
-    let bytes = part.and_then(Encoder::finish);
-    let bytes = bytes.map_err(|cause| failed(io::Error::other(cause)))?;
-    // Not `create_dir_all`, which would bring back a trace that the user has removed.
-    let folders: Vec<_> = path.ancestors().skip(1).take(2).collect();
-    for folder in folders.into_iter().rev() {
-        match fs::create_dir(folder) {
-            Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => {
-                return Err(failed(cause));
-            }
-            _ => {}
-        }
-    }
-    publish(path, &bytes)?;
-    Ok(bytes.len() as u64)
+fn part_path(table: Table, shared: &Shared, number: u64) -> String {
+    let (folder, prefix) = (rank_folder(table, shared), shared.attempt.prefix());
+    format!("{folder}/{prefix}{number:06}.parquet")
 }

@@ -1,12 +1,9 @@
 //! Chooses the parts that a trace of limited length or size gives up.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 use std::time::Duration;
-use std::{fs, io};
 
 use super::columns::WindowRow;
-use crate::Error;
 use crate::rows::SourceRow;
 
 const NOTE: &str = "the capture's earlier part was dropped, as --keep asks";
@@ -18,20 +15,9 @@ const SPARE_BYTES: u64 = 16 << 10;
 pub struct Stored {
     /// The time of its latest row, or zero in a table that is never cut.
     pub latest_ns: i64,
-    pub path: PathBuf,
+    /// Within the trace.
+    pub path: String,
     pub bytes: u64,
-}
-
-impl Stored {
-    pub fn remove(self) -> Result<(), Error> {
-        match fs::remove_file(&self.path) {
-            Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Error::Write {
-                path: self.path,
-                cause,
-            }),
-            _ => Ok(()),
-        }
-    }
 }
 
 #[derive(Default)]

@@ -48,7 +48,7 @@ enum Outcome {
 }
 
 struct Member<'scope> {
-    pid: u32,
+    job: Arc<Job>,
     rank: u32,
     interrupt: Interrupt,
     thread: ScopedJoinHandle<'scope, Result<Outcome>>,
@@ -67,6 +67,8 @@ struct Crew<'scope, 'env> {
     /// For each rank that has been recorded: its next attempt, or `None` if its capture is over.
     recorded: BTreeMap<u32, Option<Attempt>>,
     refusal: Option<Error>,
+    /// Whether a process that still runs could not be recorded, so that waiting would not help.
+    is_refused: bool,
     failure: Option<Error>,
 }
 
@@ -89,6 +91,7 @@ pub fn record(
             members: Vec::new(),
             recorded: BTreeMap::new(),
             refusal: None,
+            is_refused: false,
             failure: None,
         };
         first
@@ -101,10 +104,11 @@ pub fn record(
         (Some(failure), _) => Err(failure),
         _ if recorded => Ok(output.membership.finish().map(|()| true)?),
         (_, refusal) => {
-            output.membership.withdraw();
+            let is_guest = output.is_guest;
+            output.withdraw();
             match refusal {
                 None if !tree.unselected.is_empty() => Ok(false),
-                None if output.is_guest => Err(anyhow!(
+                None if is_guest => Err(anyhow!(
                     "nothing was recorded: another capture writes {}, and no process here has a \
                      rank. Choose another path with -o",
                     options.shown_output()
@@ -124,7 +128,7 @@ impl<'scope, 'env> Crew<'scope, 'env> {
             self.collect(|it| it.thread.is_finished());
             let is_over =
                 self.interrupt.is_raised() || self.failure.is_some() || tree.root.has_exited();
-            let is_done = self.recorded.values().any(Option::is_none);
+            let is_done = self.is_refused || self.recorded.values().any(Option::is_none);
             let is_done = self.members.is_empty()
                 && (is_done || self.recorded.is_empty() && tree.has_only_unwanted());
             done_since = is_done.then(|| done_since.unwrap_or_else(Instant::now));
@@ -135,7 +139,7 @@ impl<'scope, 'env> Crew<'scope, 'env> {
             }
             if !is_over && turn % LOOK_EVERY.div_duration_f32(POLL) as u64 == 0 {
                 let news = tree.look();
-                let is_dismissed = |it: &Member<'_>| news.dismissed.contains(&it.pid);
+                let is_dismissed = |it: &Member<'_>| news.dismissed.contains(&it.job.pid());
                 let dismissed = self.members.iter().filter(|it| is_dismissed(it));
                 dismissed.for_each(|it| it.interrupt.dismiss());
                 self.collect(is_dismissed);
@@ -180,13 +184,9 @@ impl<'scope, 'env> Crew<'scope, 'env> {
             .or_else(|| (0..).find(is_free))
             .unwrap_or(0);
         // A launcher starts a rank's next process only when the last has gone.
-        if let Some(earlier) = self
-            .members
-            .iter()
-            .find(|it| it.rank == rank)
-            .map(|it| it.pid)
-        {
-            if Job::open(earlier).is_ok_and(|it| !it.has_exited()) {
+        if let Some(earlier) = self.members.iter().find(|it| it.rank == rank) {
+            if !earlier.job.has_exited() {
+                let earlier = earlier.job.pid();
                 return say(&format!(
                     "warning: process {pid} is not traced: rank {rank} is process {earlier}"
                 ));
@@ -214,8 +214,13 @@ impl<'scope, 'env> Crew<'scope, 'env> {
             tool: "systrace",
             level: self.options.level.name(),
         };
+        let job = Arc::clone(&worker.job);
         let seat = Seat {
-            recorder: Recorder::join(&self.options.output, process, output.attempt(rank, own)),
+            recorder: Recorder::join(
+                Arc::clone(&output.membership.trace),
+                process,
+                output.attempt(rank, own),
+            ),
             label: (pid != self.root).then_some(rank),
             probes: self.probes.take(),
             interrupt: self.interrupt.for_one_session(),
@@ -224,7 +229,7 @@ impl<'scope, 'env> Crew<'scope, 'env> {
         let (options, interrupt) = (self.options, seat.interrupt.clone());
         let thread = self.scope.spawn(move || seat.run(start, options));
         self.members.push(Member {
-            pid,
+            job,
             rank,
             interrupt,
             thread,
@@ -234,7 +239,7 @@ impl<'scope, 'env> Crew<'scope, 'env> {
     /// Waits for the sessions that `is_due` picks.
     fn collect(&mut self, is_due: impl Fn(&Member<'_>) -> bool) {
         for Member {
-            pid, rank, thread, ..
+            job, rank, thread, ..
         } in self.members.extract_if(.., |it| is_due(it))
         {
             let outcome = thread
@@ -245,7 +250,8 @@ impl<'scope, 'env> Crew<'scope, 'env> {
                     self.recorded.insert(rank, has_exited.then_some(next));
                 }
                 Ok(Outcome::Nothing(reason)) => {
-                    if pid != self.root {
+                    self.is_refused |= !job.has_exited();
+                    if job.pid() != self.root {
                         say(&format!(
                             "warning: rank {rank} is not in the trace: {reason:#}"
                         ));

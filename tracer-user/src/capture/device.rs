@@ -1,5 +1,6 @@
 //! The sidecar's side of a capture: brings it in, gives it orders, and passes its records on.
 
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,7 @@ use super::host::{Host, Recording};
 use super::ledger::Ledger;
 use super::options::Options;
 use crate::counters::Gpu;
+use crate::job::Job;
 use crate::sidecar::{OBSERVER_LOSS, Observed, Observer, Orders, Sidecar, State};
 
 const LOSS_SOURCE: &str = "cupti";
@@ -89,11 +91,13 @@ impl Device {
         }
     }
 
-    pub fn order(&mut self, orders: Orders, pid: u32, now_ns: i64) {
+    pub fn order(&mut self, orders: Orders, job: &Arc<Job>, now_ns: i64) {
         match &mut self.stage {
             _ if self.stopping => return,
             Stage::Outside if orders.device && self.has_driver || orders.ops && self.has_torch => {
-                self.stage = Stage::Injecting(thread::spawn(move || Sidecar::inject(pid, orders)));
+                let job = Arc::clone(job);
+                let inject = move || Sidecar::inject_into(&job, orders);
+                self.stage = Stage::Injecting(thread::spawn(inject));
             }
             Stage::Connected(sidecar) if orders != self.orders => sidecar.order(orders),
             _ => return,

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{io, thread};
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use procfs::process::Process;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::flag;
 use signal_hook::iterator::Signals;
+
+use crate::job::Job;
 
 #[derive(Clone)]
 pub struct Interrupt {
@@ -84,11 +84,11 @@ impl Interrupt {
 }
 
 /// A supervisor that stops the command knows only our pid, and the job may want to checkpoint.
-pub fn forward_termination(child: u32) -> io::Result<()> {
+pub fn forward_termination(child: Arc<Job>) -> io::Result<()> {
     let mut signals = Signals::new([SIGTERM])?;
     thread::Builder::new().spawn(move || {
         for _ in signals.forever() {
-            let _ = kill(Pid::from_raw(child as i32), Signal::SIGTERM);
+            let _ = child.terminate();
         }
     })?;
     Ok(())

@@ -42,9 +42,10 @@ use self::output::{Claim, Output};
 use self::session::Session;
 use self::tree::{Tree, Worker};
 pub use self::viewer::{Sight, Viewer};
+use crate::caller::Caller;
 use crate::job::{Job, Library, Rank, is_launcher, pid_options};
 use crate::probes::Probes;
-use crate::sidecar::{Orders, Sidecar};
+use crate::sidecar::{NVTX_VARIABLE, Orders, Sidecar, setting};
 
 /// Captures a running process, or the ranks that it has launched. Returns whether there is a trace,
 /// which there is not if `--ranks` selects none of them.
@@ -52,7 +53,7 @@ pub fn attach(pid: u32, options: &Options) -> Result<bool> {
     let interrupt = Interrupt::catch()?;
     let root = Arc::new(Job::open(pid)?);
     // This fails, with the reason, for a process that we may not look at.
-    root.libraries()?;
+    root.libraries().and(root.namespace())?;
     let mut tree = Tree::new(Arc::clone(&root), options);
     let mut news = tree.look();
     if !news.dismissed.is_empty() {
@@ -130,10 +131,15 @@ pub struct Launched {
 /// Starts a command and captures it. This fails only if the command was not started.
 pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> Result<Launched> {
     let interrupt = Interrupt::catch()?;
+    let mut command = Command::new(program);
+    command.args(arguments);
+    if let Some(caller) = Caller::get() {
+        caller.adopt(&mut command);
+    }
     let words = std::iter::once(program).chain(arguments);
     let (is_launcher, rank) = (
         is_launcher(words.map(OsString::as_os_str)),
-        Rank::inherited(),
+        Rank::of_command(&command),
     );
     let is_distributed = is_launcher || rank.is_some() || is_shell(Path::new(program));
     let probes = load_probes(options)?;
@@ -148,22 +154,20 @@ pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> 
     let is_presumed = !is_launcher
         && options.selects(rank.map_or(0, |it| it.number))
         && (rank.is_some() || !output.is_guest);
-    let mut command = Command::new(program);
-    command.args(arguments);
     interrupt.spare(&mut command);
     let (child, start) = match spawn(&mut command, options, is_presumed.then_some(probes.is_ok())) {
         Ok(started) => started,
         Err(error) => {
-            output.membership.withdraw();
+            output.withdraw();
             return Err(error);
         }
     };
-    if let Err(error) = interrupt::forward_termination(child.id()) {
-        say(&format!(
-            "warning: SIGTERM will not be passed on to the job: {error}"
-        ));
-    }
     let capture = Job::open(child.id()).map(Arc::new).and_then(|root| {
+        if let Err(error) = interrupt::forward_termination(Arc::clone(&root)) {
+            say(&format!(
+                "warning: SIGTERM will not be passed on to the job: {error}"
+            ));
+        }
         let mut tree = Tree::new(Arc::clone(&root), options);
         tree.needs_ranks = output.is_guest;
         let first = start.map(|it| (Worker::new(root, rank), it));
@@ -191,13 +195,12 @@ fn spawn(
         ops,
         detail: options.detail(),
     };
+    let has_nvtx_tool = setting(command, NVTX_VARIABLE).is_some();
     let injects = options.inject && has_probes.is_some();
     let sidecar = injects.then(|| Sidecar::for_launch(command, orders, ops));
     let sidecar = sidecar.transpose()?;
-    let nvtx = command
-        .get_envs()
-        .find(|(name, _)| *name == "NVTX_INJECTION64_PATH");
-    let nvtx = nvtx.and_then(|(_, path)| File::open(path?).ok());
+    let nvtx = setting(command, NVTX_VARIABLE).filter(|_| !has_nvtx_tool);
+    let nvtx = nvtx.and_then(|path| File::open(path).ok());
     if injects && nvtx.is_none() && options.level != Level::Minimal {
         say(
             "warning: NVTX_INJECTION64_PATH is set, so NVTX ranges go to that tool: unset it to record them",
@@ -205,7 +208,7 @@ fn spawn(
     }
     let child = command.spawn().map_err(|error| {
         let program = command.get_program().display();
-        anyhow!("cannot run {program}: {error}. Check its path, as sudo resets PATH")
+        anyhow!("cannot run {program}: {error}. Check its path")
     })?;
     let device = sidecar.map_or_else(Device::off, |mut sidecar| {
         sidecar.launched(child.id());

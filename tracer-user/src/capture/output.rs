@@ -1,15 +1,18 @@
 //! The trace that a capture writes, which the other hosts of its job may write too.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::Path;
+use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow};
 use tracer_store::roster::{self, Entry, Membership};
 use tracer_store::writer::Attempt;
+use tracer_store::{Error, Folder, Manifest};
 
 use super::options::Options;
+use crate::caller::Caller;
 
 /// How long a folder that another host has just made may lack its entry.
 const CREATION: Duration = Duration::from_secs(2);
@@ -31,6 +34,8 @@ pub struct Output<'a> {
     pub host: String,
     /// Whether another capture made the trace.
     pub is_guest: bool,
+    /// Whether it took root to make the folder, and so takes root to remove it.
+    is_roots: bool,
 }
 
 impl<'a> Output<'a> {
@@ -38,10 +43,27 @@ impl<'a> Output<'a> {
     pub fn open(options: &'a Options, claim: &Claim) -> Result<Self> {
         let (folder, uname) = (&options.output, nix::sys::utsname::uname()?);
         let host = uname.nodename().to_string_lossy().into_owned();
-        let writers = match &options.store {
-            Some(store) => store.is_taken()?.then(|| store.writers()).transpose()?,
-            None => create(folder, claim)?,
+        let taken = || {
+            let shown = options.shown_output();
+            anyhow!("{shown} already exists: choose another path with -o, or remove it")
         };
+        let cannot = |what| {
+            format!(
+                "cannot {what} {}: choose another path with -o",
+                folder.display()
+            )
+        };
+        let stored = match &options.store {
+            Some(store) => store.is_taken()?.then(|| store.writers()).transpose()?,
+            None => None,
+        };
+        let (made, is_roots) = match create(folder) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => (None, false),
+            made => made
+                .map(|(it, is_roots)| (Some(it), is_roots))
+                .with_context(|| cannot("create"))?,
+        };
+        let writers = stored.or_else(|| made.is_none().then(|| writers_of(folder, claim)));
         if let Some(writers) = &writers {
             let is_new = |&rank: &u32| !writers.is_empty() && part_names(options, rank).is_empty();
             let is_welcome = match claim {
@@ -56,18 +78,48 @@ impl<'a> Output<'a> {
                 Claim::Attach(ranks) => ranks.as_ref().is_some_and(|it| it.iter().all(is_new)),
             };
             if !is_welcome {
-                bail!(
-                    "{} already exists: choose another path with -o, or remove it",
-                    options.shown_output()
-                );
+                made.inspect(Folder::remove_all);
+                return Err(taken());
             }
+        }
+        let trace = match made {
+            Some(made) => made,
+            None => {
+                let found = Folder::open(folder).with_context(|| cannot("join"))?;
+                // Its owner could read all that we record.
+                if !found.is_ours().unwrap_or(false) {
+                    return Err(anyhow!("it is another user's").context(cannot("join")));
+                }
+                if let Err(newer @ Error::NewerVersion { .. }) = Manifest::read(folder) {
+                    return Err(newer.into());
+                }
+                found
+            }
+        };
+        let trace = Arc::new(trace);
+        let membership = Membership::enter(Arc::clone(&trace), host.clone());
+        if membership.is_err() && writers.is_none() {
+            trace.remove_all();
         }
         Ok(Self {
             options,
-            membership: Membership::enter(folder, host.clone())?,
+            membership: membership?,
             host,
             is_guest: writers.is_some(),
+            is_roots,
         })
+    }
+
+    /// For a capture that has stored nothing.
+    pub fn withdraw(self) {
+        let withdraw = || {
+            self.membership.withdraw();
+            Ok(())
+        };
+        let _ = match Caller::get().filter(|_| self.is_roots) {
+            Some(caller) => caller.as_root(withdraw),
+            None => withdraw(),
+        };
     }
 
     /// `own` is what this capture knows of the rank's earlier processes.
@@ -78,20 +130,21 @@ impl<'a> Output<'a> {
     }
 }
 
-/// Returns the writers of a folder that exists already.
-fn create(folder: &Path, claim: &Claim) -> Result<Option<Vec<Entry>>> {
-    match fs::create_dir(folder) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-        made => {
-            let remedy = || {
-                format!(
-                    "cannot create {}: choose another path with -o",
-                    folder.display()
-                )
-            };
-            return made.map(|()| None).with_context(remedy);
-        }
+/// Also tells whether it took root. A trace shows the job's command and code, so it is private.
+fn create(path: &Path) -> io::Result<(Folder, bool)> {
+    let create = || Folder::create(path, 0o700);
+    match (create(), Caller::get()) {
+        (Err(error), Some(caller)) if error.kind() == ErrorKind::PermissionDenied => caller
+            .as_root(|| {
+                let folder = create()?;
+                folder.give_to(caller.user.as_raw(), caller.group.as_raw())?;
+                Ok((folder, true))
+            }),
+        (made, _) => Ok((made?, false)),
     }
+}
+
+fn writers_of(folder: &Path, claim: &Claim) -> Vec<Entry> {
     let writers = || roster::read(folder).unwrap_or_default();
     let may_race = matches!(
         claim,
@@ -103,7 +156,7 @@ fn create(folder: &Path, claim: &Claim) -> Result<Option<Vec<Entry>>> {
     if may_race && writers().is_empty() {
         thread::sleep(CREATION);
     }
-    Ok(Some(writers()))
+    writers()
 }
 
 fn part_names(options: &Options, rank: u32) -> Vec<String> {

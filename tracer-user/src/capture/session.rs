@@ -199,7 +199,10 @@ impl<'a> Session<'a> {
                     break;
                 }
             }
-            if since_ns.is_some_and(|since_ns| self.is_time_up(since_ns)) || self.is_full() {
+            if since_ns.is_some_and(|since_ns| self.is_time_up(since_ns))
+                || self.is_full()
+                || self.crowds_the_disk()
+            {
                 break;
             }
         }
@@ -376,6 +379,18 @@ impl<'a> Session<'a> {
         is_full
     }
 
+    /// The job may need the same disk for its next checkpoint.
+    fn crowds_the_disk(&mut self) -> bool {
+        let recorder = &self.ledger.recorder;
+        let crowds = (recorder.free_bytes()).is_some_and(|it| it < recorder.progress().bytes);
+        if crowds {
+            let note = "the capture ended when the trace had taken half of its disk's free space, \
+                which the job may need: free some, or record to another disk";
+            self.ledger.warn(Source::Ops, note);
+        }
+        crowds
+    }
+
     fn announce(&mut self) {
         let until = match (self.options.duration, &self.pace) {
             (Some(duration), _) => format!("for {}", humantime::format_duration(duration)),
@@ -455,7 +470,7 @@ impl<'a> Session<'a> {
         if std::mem::replace(&mut self.obeyed, self.wanted) != self.wanted {
             self.stopwatch.note(None, now_ns);
         }
-        self.device.order(orders, self.job.pid(), now_ns);
+        self.device.order(orders, &self.job, now_ns);
         let used_only = matches!(&self.pace, Pace::Budget(budget) if budget.trusts_used_sites());
         self.host
             .arrange(&self.job, self.wanted.ops, used_only, &mut self.ledger);

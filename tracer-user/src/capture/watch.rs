@@ -22,7 +22,8 @@ pub struct Found {
 
 impl Found {
     pub fn plan(library: &Library, brief: Option<&Brief>) -> Self {
-        Self::in_file(library.kind, library.path.clone(), || library.open(), brief)
+        let Library { kind, file } = library;
+        Self::in_file(*kind, file.path.clone(), || file.open(), brief)
     }
 
     pub fn in_file(
@@ -56,7 +57,10 @@ impl Watcher {
         thread::spawn(move || {
             while stopped.recv_timeout(pause(&known)) == Err(RecvTimeoutError::Timeout) {
                 for library in job.libraries().unwrap_or_default() {
-                    if known.iter().all(|it| it.identity != library.identity) {
+                    if known
+                        .iter()
+                        .all(|it| it.file.identity != library.file.identity)
+                    {
                         known.push(library.clone());
                         let _ = report.send(Found::plan(&library, brief.as_ref()));
                     }

@@ -1,6 +1,8 @@
 //! Opens what a command was given to read.
 
+use std::fs::Permissions;
 use std::ops::Deref;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -8,7 +10,7 @@ use indicatif::HumanBytes;
 use tempfile::TempDir;
 use tracer_query::Trace;
 use tracer_remote::{Location, Store};
-use tracer_store::{Error, Manifest, Table};
+use tracer_store::{Error, Manifest, Table, held};
 use tracer_user::capture::say;
 
 use super::import::import;
@@ -56,6 +58,12 @@ pub fn open(path: &Path) -> Result<Input> {
     let trace = Trace::open(path)?;
     if !trace.is_complete() {
         say("warning: this trace is incomplete: its capture is still running, or was killed");
+        if let Err(error) = held::recover(path) {
+            say(&format!(
+                "warning: the rows that it held back, which may be of its last 30 s, are left \
+                 out ({error}): open it once with the right to write to it"
+            ));
+        }
     }
     Ok(Input {
         trace,
@@ -64,7 +72,10 @@ pub fn open(path: &Path) -> Result<Input> {
 }
 
 fn import_temporarily(path: &Path) -> Result<Input> {
-    let folder = TempDir::with_prefix("systrace-")
+    let folder = tempfile::Builder::new()
+        .prefix("systrace-")
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir()
         .context("cannot make a temporary folder to import into (set TMPDIR to another place)")?;
     sweeper::remove_if_interrupted(folder.path());
     let trace = folder.path().join("trace");

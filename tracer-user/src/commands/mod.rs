@@ -1,10 +1,12 @@
 //! The subcommands, each with its options.
 
 pub mod diff;
+pub mod doctor;
 pub mod exit;
 pub mod export;
 pub mod import;
 mod input;
+pub mod manual;
 mod new_file;
 pub mod record;
 pub mod report;

@@ -14,6 +14,7 @@ use clap::{ArgGroup, Args, ValueEnum};
 use tracer_query::Trace;
 use tracer_remote::{Location, Spool};
 use tracer_user::capture::{self, Launched, Level, Options, say};
+use tracer_user::platform;
 use tracer_user::windows::{self, Windows};
 
 use super::exit::{BAD_USAGE, conclude, fail};
@@ -154,6 +155,7 @@ pub fn run(arguments: &Record) -> Result<ExitCode> {
             return Ok(ExitCode::from(BAD_USAGE));
         }
     };
+    platform::check()?;
     let mut spool = None;
     match Location::of(&arguments.output)? {
         Location::Local(path) => options.output = path,

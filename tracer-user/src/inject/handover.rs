@@ -1,9 +1,7 @@
 //! Gives the library to the new thread, through memfds that the thread has made. Those need no
 //! path, socket or right that the job's namespaces or user could lack.
 
-use std::ffi::CStr;
 use std::fs::{self, File};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
@@ -18,13 +16,7 @@ use super::trampoline::{
     GUEST_PATIENCE, Glibc, LIBRARY_TAG, MESSAGE_BYTES, Nonce, Orders, SHARED_TAG,
 };
 use crate::job::memory::Memory;
-
-pub struct Library {
-    pub image: &'static [u8],
-    pub soname: &'static str,
-    /// A function that takes over the thread and the descriptor of [`Guest::shared`].
-    pub entry: &'static CStr,
-}
+use crate::sidecar::Library;
 
 /// A thread in the job that waits for a library, and ends by itself if none comes.
 pub struct Guest {
@@ -73,7 +65,7 @@ impl Guest {
             dlsym: self.glibc.dlsym,
             dlerror: self.glibc.dlerror,
             soname: c_string(library.soname.as_bytes()),
-            path: c_string(unique_path(library.soname, &self.library_fd).as_bytes()),
+            path: c_string(library.path(&self.library_fd).as_bytes()),
             entry: c_string(library.entry.to_bytes()),
         };
         let send = || -> Result<()> {
@@ -134,18 +126,6 @@ fn find_memfd(pid: u32, name: &str) -> std::io::Result<Option<(File, String)>> {
         let file = is_it(&entry.path()).then(|| open(&entry.path()))??;
         Some((file, entry.file_name().into_string().ok()?))
     }))
-}
-
-/// glibc knows a library by its path, and descriptors are reused. So that nobody who opens
-/// `/proc/self/fd/N` later gets ours, nor we theirs, the path is spelt in a way of its own.
-pub fn unique_path(soname: &str, fd: &str) -> String {
-    let mut hasher = DefaultHasher::new();
-    soname.hash(&mut hasher);
-    let hash = hasher.finish();
-    let spelling: String = (0..16)
-        .map(|bit| if hash >> bit & 1 == 1 { "./" } else { "/" })
-        .collect();
-    format!("/proc/self/fd/{spelling}{fd}")
 }
 
 fn c_string<const N: usize>(text: &[u8]) -> [u8; N] {

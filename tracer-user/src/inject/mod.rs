@@ -4,6 +4,7 @@
 //! and then puts every register back by itself. The stop lasts no longer than that one change of
 //! registers, so the job never depends on the tracer being alive. The new thread does the rest.
 
+mod alarm;
 mod handover;
 mod safe_point;
 mod seccomp;
@@ -14,12 +15,14 @@ mod trampoline;
 use std::time::{Duration, Instant};
 use std::{panic, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
-pub use self::handover::{Guest, Library, unique_path};
+pub use self::handover::Guest;
 use self::safe_point::Unsafe;
+pub use self::seccomp::fuzz_filter;
 use self::tracee::Tracee;
 use self::trampoline::{Nonce, Trampoline};
+use crate::job::Job;
 use crate::job::memory::Memory;
 use crate::job::modules::Modules;
 
@@ -32,14 +35,15 @@ const REMEDY: &str = "start the job with `systrace -- COMMAND`, or pass --no-inj
                       without device activity";
 
 /// Starts a thread in the process, which waits for a library.
-pub fn enter(pid: u32) -> Result<Guest> {
-    let memory = Memory::open(pid)?;
+pub fn enter(job: &Job) -> Result<Guest> {
+    let (pid, memory) = (job.pid(), Memory::open(job)?);
     threads::check_process(pid)?;
     let nonce = Nonce::new();
     let start = Instant::now();
     let mut obstacle = Unsafe::NoThread;
     let mut attempts = 0;
     while start.elapsed() < SEARCH_LIMIT {
+        ensure!(!job.has_exited(), "process {pid} has exited");
         let modules = Modules::survey(pid, &memory)?;
         let Some(trampoline) = Trampoline::plan(&modules)? else {
             obstacle = Unsafe::InLoader;
@@ -52,7 +56,7 @@ pub fn enter(pid: u32) -> Result<Guest> {
             if !candidates.is_empty() {
                 let tid = candidates[attempts % candidates.len()];
                 attempts += 1;
-                match on_new_thread(|| divert(pid, tid, &modules, &trampoline, nonce))? {
+                match on_new_thread(|| divert(job, tid, &modules, &trampoline, nonce))? {
                     Ok(()) => return Guest::meet(pid, memory, nonce, trampoline.glibc),
                     Err(reason) => obstacle = reason,
                 }
@@ -66,6 +70,7 @@ pub fn enter(pid: u32) -> Result<Guest> {
 
 /// Only a stopped thread can be detached, but the kernel lets go of any when its tracer thread ends.
 fn on_new_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let _alarm = alarm::set()?;
     thread::scope(|scope| {
         let thread = thread::Builder::new().spawn_scoped(scope, work);
         let result = thread.context("cannot start a thread")?.join();
@@ -76,7 +81,7 @@ fn on_new_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> 
 /// Sends the thread through the trampoline if it is at a safe point. The inner error is worth
 /// another try, and the outer one is not.
 fn divert(
-    pid: u32,
+    job: &Job,
     tid: u32,
     modules: &Modules,
     trampoline: &Trampoline,
@@ -88,7 +93,8 @@ fn divert(
     };
     // The thread may have ended, and its id gone to another process.
     let status = threads::Status::read(tid).ok();
-    let Some(status) = status.filter(|status| status.field("Tgid") == pid.to_string()) else {
+    let is_the_jobs = |it: &threads::Status| it.field("Tgid") == job.pid().to_string();
+    let Some(status) = status.filter(|it| is_the_jobs(it) && !job.has_exited()) else {
         return Ok(Err(Unsafe::NoThread));
     };
     if status.has_shadow_stack() {

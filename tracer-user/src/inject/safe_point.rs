@@ -105,7 +105,12 @@ impl Activity {
 }
 
 pub fn check(modules: &Modules, registers: &user_regs_struct) -> Result<(), Unsafe> {
-    let frames = unwind::stack(modules, registers).ok_or(Unsafe::UnknownStack)?;
+    let r = registers;
+    let by_number = [
+        r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8, r.r9, r.r10, r.r11, r.r12,
+        r.r13, r.r14, r.r15, r.rip,
+    ];
+    let frames = unwind::stack(modules, by_number).ok_or(Unsafe::UnknownStack)?;
     let mut roles: Vec<_> = frames.iter().map(|frame| frame.module.role).collect();
     if frames.last().is_some_and(|frame| frame.module.is_program) {
         roles.pop();

@@ -81,6 +81,18 @@ fn check_filter(filter: &[sock_filter]) -> Result<()> {
     Ok(())
 }
 
+/// See [`crate::fuzz`]. Counts the filters that could kill.
+pub fn fuzz_filter(bytes: &[u8]) -> usize {
+    let step = |&[code, jt, jf, k @ ..]: &[u8; 7]| sock_filter {
+        code: code.into(),
+        jt: jt % 8,
+        jf: jf % 8,
+        k: u32::from_le_bytes(k),
+    };
+    let filter: Vec<_> = bytes.as_chunks().0.iter().map(step).collect();
+    usize::from(check_filter(&filter).is_err())
+}
+
 #[derive(Default)]
 struct Outcomes {
     may_allow: bool,

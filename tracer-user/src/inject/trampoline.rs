@@ -219,12 +219,12 @@ impl Trampoline {
                 r.r13, r.r14, r.r15, r.eflags, r.rip,
             ],
         };
-        let stack = r.rsp - RED_ZONE - size_of::<Frame>() as u64;
+        let stack = r.rsp.wrapping_sub(RED_ZONE + size_of::<Frame>() as u64);
         let divert = || {
             if memory.bytes(self.address, code().len()).as_deref() != Some(code()) {
                 tracee.patch(self.address, code())?;
             }
-            memory.write(stack, bytemuck::bytes_of(&frame))?;
+            tracee.patch(stack, bytemuck::bytes_of(&frame))?;
             tracee.jump(self.address, stack)
         };
         divert().with_context(|| format!("cannot write to the job's memory; {REMEDY}"))

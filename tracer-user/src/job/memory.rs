@@ -1,11 +1,13 @@
 //! Another process's memory.
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, anyhow};
 use bytemuck::Pod;
+
+use super::Job;
 
 /// One address space. After an `exec` or an exit every access fails, so it also guards against a
 /// process id that has come to mean something else.
@@ -13,11 +15,8 @@ pub struct Memory(File);
 
 impl Memory {
     /// Needs the same rights as ptrace.
-    pub fn open(pid: u32) -> Result<Self> {
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .open(format!("/proc/{pid}/mem"));
+    pub fn open(job: &Job) -> Result<Self> {
+        let (pid, file) = (job.pid(), job.file("mem"));
         file.map(Self).map_err(|error| match error.kind() {
             ErrorKind::PermissionDenied => {
                 let yama = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
@@ -55,8 +54,9 @@ impl Memory {
         Some(String::from_utf8_lossy(name).into_owned())
     }
 
-    pub fn write(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
-        self.0.write_all_at(bytes, address)
+    /// Takes a file for an address space, in which an address is an offset.
+    pub(crate) fn of_image(image: File) -> Self {
+        Self(image)
     }
 }
 
@@ -70,6 +70,8 @@ fn refusal(ptrace_scope: &str) -> &'static str {
             "Yama restricts ptrace (kernel.yama.ptrace_scope); run systrace with sudo or \
              CAP_SYS_PTRACE"
         }
-        _ => "permission denied; run systrace with sudo or CAP_SYS_PTRACE",
+        _ => {
+            "permission denied; run systrace with sudo, or with CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH"
+        }
     }
 }

@@ -1,26 +1,29 @@
 //! The traced process, seen from outside.
 
 mod candidates;
-mod libraries;
+pub(crate) mod libraries;
 pub(crate) mod memory;
 pub(crate) mod modules;
 mod ranks;
 mod sleepers;
 pub(crate) mod unwind;
 
-use std::fs;
-use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use procfs::ProcError;
 use procfs::process::{Process, Task};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 pub use self::candidates::{Candidate, candidates};
-pub(crate) use self::libraries::open_mapped;
-pub use self::libraries::{Library, LibraryKind};
+pub use self::libraries::{Library, LibraryKind, Mapped};
+pub(crate) use self::libraries::{open_mapped, open_regular};
 pub use self::ranks::{Rank, is_launcher};
 
 pub const NEEDS_ROOT: &str = "run systrace as root, with sudo";
@@ -54,10 +57,13 @@ impl Job {
                 status.tgid
             );
         }
-        let pidfd = pidfd_open(pid).map_err(|error| match error.raw_os_error() {
-            Some(libc::ESRCH) => missing(),
+        let number = Pid::from_raw(process.pid).ok_or_else(missing)?;
+        let pidfd = pidfd_open(number, PidfdFlags::empty()).map_err(|error| match error {
+            Errno::SRCH => missing(),
             _ => anyhow!("cannot hold process {pid} ({error}): systrace needs Linux 5.15 or later"),
         })?;
+        // Its folder in /proc was opened first. If that still answers, both are of one process.
+        process.open_relative("stat").map_err(|_| missing())?;
         Ok(Self {
             pid,
             pidfd,
@@ -80,15 +86,36 @@ impl Job {
         self.exits_within(Duration::ZERO)
     }
 
+    pub fn terminate(&self) -> io::Result<()> {
+        Ok(pidfd_send_signal(&self.pidfd, Signal::TERM)?)
+    }
+
+    /// One of its files in /proc. This fails once it has gone, whoever has its pid by then.
+    pub(crate) fn file(&self, name: &str) -> io::Result<File> {
+        self.process
+            .open_relative(name)
+            .map_err(|error| match error {
+                ProcError::PermissionDenied(_) => ErrorKind::PermissionDenied.into(),
+                ProcError::Io(error, _) => error,
+                _ => Errno::SRCH.into(),
+            })
+    }
+
+    pub(crate) fn read(&self, name: &str) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.file(name)?.read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
     pub fn command(&self) -> String {
-        let words = fs::read(format!("/proc/{}/cmdline", self.pid)).unwrap_or_default();
+        let words = self.read("cmdline").unwrap_or_default();
         String::from_utf8_lossy(&words)
             .trim_end_matches('\0')
             .replace('\0', " ")
     }
 
     pub fn namespace(&self) -> Result<Namespace> {
-        let file = fs::metadata(format!("/proc/{}/ns/pid", self.pid));
+        let file = self.file("ns/pid").and_then(|it| it.metadata());
         let file = file.map_err(|error| self.explain(error))?;
         let pids = self.process.status().context("the job has exited")?.nspid;
         let innermost = pids.and_then(|pids| pids.last().copied());
@@ -103,9 +130,13 @@ impl Job {
 
     /// The libraries worth probing that the job has mapped now.
     pub fn libraries(&self) -> Result<Vec<Library>> {
-        let maps = fs::read(format!("/proc/{}/maps", self.pid));
+        let maps = self.read("maps");
         let maps = maps.map_err(|error| self.explain(error))?;
         Ok(libraries::parse(self.pid, &maps))
+    }
+
+    pub fn mapped_code(&self) -> io::Result<Vec<Mapped>> {
+        Ok(libraries::code(self.pid, &self.read("maps")?).collect())
     }
 
     pub fn threads(&self) -> impl Iterator<Item = Task> {
@@ -149,14 +180,4 @@ impl Job {
 pub fn pid_options(pids: &[u32]) -> String {
     let options: Vec<_> = pids.iter().map(|pid| format!("--pid {pid}")).collect();
     options.join(" or ")
-}
-
-fn pidfd_open(pid: u32) -> io::Result<OwnedFd> {
-    // SAFETY: the call takes no pointers.
-    let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };
-    if fd < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the kernel has just given us this descriptor.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
 }

@@ -41,7 +41,7 @@ pub struct Module {
 
 impl Module {
     /// The module whose ELF header is mapped at `base`.
-    fn read(memory: &Memory, base: u64) -> Option<Self> {
+    pub fn read(memory: &Memory, base: u64) -> Option<Self> {
         let header = memory.bytes(base, size_of::<elf::FileHeader64<Native>>())?;
         let (header, _) = object::from_bytes::<elf::FileHeader64<Native>>(&header).ok()?;
         if header.e_ident.magic != elf::ELFMAG || header.e_machine.get(Native) != elf::EM_X86_64 {

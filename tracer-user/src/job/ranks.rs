@@ -1,11 +1,12 @@
 //! Tells the workers of a distributed job from what launches them.
 
 use std::ffi::OsStr;
-use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::process::Command;
 
 use super::Job;
+use crate::sidecar::setting;
 
 /// The first that is set counts, as torchrun under srun inherits Slurm's. No other is looked at.
 const VARIABLES: [&str; 7] = [
@@ -42,11 +43,11 @@ pub struct Rank {
 
 impl Rank {
     /// That of a command that we start.
-    pub fn inherited() -> Option<Self> {
-        Self::from(|name| std::env::var(name).ok()?.parse().ok())
+    pub fn of_command(command: &Command) -> Option<Self> {
+        Self::from(|name| setting(command, name)?.to_str()?.parse().ok())
     }
 
-    fn in_environment(environment: &[u8]) -> Option<Self> {
+    pub(crate) fn in_environment(environment: &[u8]) -> Option<Self> {
         Self::from(|name| {
             let mut settings = environment.split(|&byte| byte == 0);
             let value =
@@ -69,11 +70,11 @@ impl Rank {
 impl Job {
     /// From the environment that it was started with.
     pub fn rank(&self) -> Option<Rank> {
-        Rank::in_environment(&fs::read(format!("/proc/{}/environ", self.pid)).ok()?)
+        Rank::in_environment(&self.read("environ").ok()?)
     }
 
     pub fn is_launcher(&self) -> bool {
-        let words = fs::read(format!("/proc/{}/cmdline", self.pid)).unwrap_or_default();
+        let words = self.read("cmdline").unwrap_or_default();
         is_launcher(words.split(|&byte| byte == 0).map(OsStr::from_bytes))
     }
 }

@@ -5,7 +5,6 @@ use gimli::{
     Location, Register, RegisterRule, UnwindContext, UnwindExpression, UnwindSection, Value,
     X86_64,
 };
-use libc::user_regs_struct;
 
 use super::memory::Memory;
 use super::modules::{Module, Modules};
@@ -26,11 +25,7 @@ pub struct Frame<'a> {
 }
 
 /// The whole stack of a stopped thread, innermost first. `None` if it has a signal frame, or code without tables.
-pub fn stack<'a>(modules: &'a Modules, r: &user_regs_struct) -> Option<Vec<Frame<'a>>> {
-    let mut registers: Registers = [
-        r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8, r.r9, r.r10, r.r11, r.r12,
-        r.r13, r.r14, r.r15, r.rip,
-    ];
+pub fn stack<'a>(modules: &'a Modules, mut registers: Registers) -> Option<Vec<Frame<'a>>> {
     let mut frames = Vec::new();
     let mut context = UnwindContext::new();
     while frames.len() < MAX_FRAMES {

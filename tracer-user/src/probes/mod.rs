@@ -2,12 +2,14 @@
 
 mod collectives;
 mod frames;
+pub(crate) mod fuzz;
 mod groups;
 mod multi;
 pub(crate) mod operators;
 pub mod plan;
 mod program;
 mod ranges;
+mod trial;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -60,6 +62,9 @@ struct Probed {
     group: Group,
     is_used: bool,
     part: Option<Part>,
+    /// The reason under which its dropped starts are counted, and how many have been.
+    loss: &'static str,
+    dropped: u64,
 }
 
 /// Dropping this removes every probe from the job.
@@ -140,6 +145,13 @@ impl Probes {
                     Role::Collective(part) => Some(part),
                     _ => None,
                 },
+                loss: match role {
+                    Role::Span { .. } | Role::Other => "ring full",
+                    Role::Call { .. } => "ring full at a CUDA call",
+                    Role::Stall { .. } => "ring full at a stall",
+                    Role::Collective(_) => "ring full at a collective",
+                },
+                dropped: 0,
             });
             let sites = function.sites.iter().map(|site| Point {
                 file_offset: site.file_offset,
@@ -154,7 +166,7 @@ impl Probes {
         }
         self.pid = job.pid();
         // Afresh, as the job may have replaced itself.
-        self.collectives.memory = Memory::open(self.pid).ok();
+        self.collectives.memory = Memory::open(job).ok();
         self.apply()
     }
 
@@ -266,6 +278,7 @@ impl Probes {
     ) -> Result<Drained> {
         let out = &mut Output { recorder, route };
         let (now_ns, mut count, mut gap) = (clock.now(), 0, None::<Range<i64>>);
+        let dropped = self.program.dropped()?;
         let emptied = self.program.drain(HITS_A_DRAIN, |record| {
             count += 1;
             let Some((hit, name)) = record.split_at_checked(size_of::<Hit>()) else {
@@ -311,16 +324,32 @@ impl Probes {
         let more = count == HITS_A_DRAIN;
         self.hits += count as u64;
 
-        let dropped = self.program.dropped()?;
-        out.recorder
-            .lost(LOSS_SOURCE, "ring full", dropped - self.dropped);
-        self.dropped = dropped;
+        // A job that fell idle with the ring full has no later hit to tell of the gap.
+        if emptied && dropped > self.dropped_before {
+            self.dropped_before = dropped;
+            self.frames.abandon(self.latest_ns, out);
+            self.collectives.take_running();
+            gap = Some(gap.map_or(self.latest_ns, |gap| gap.start)..now_ns.max(self.latest_ns));
+        }
+        self.count_dropped(dropped, out.recorder);
         let watermark_ns = if emptied { now_ns } else { self.latest_ns } - LATENESS_NS;
         Ok(Drained {
             watermark_ns,
             more,
             gap,
         })
+    }
+
+    /// Counts what would have been a row. A dropped end shows as a span whose end was not seen.
+    fn count_dropped(&mut self, dropped: u64, recorder: &mut Recorder) {
+        if std::mem::replace(&mut self.dropped, dropped) == dropped {
+            return;
+        }
+        for (number, function) in (0..).zip(&mut self.functions) {
+            let total = self.program.dropped_starts(number).max(function.dropped);
+            recorder.lost(LOSS_SOURCE, function.loss, total - function.dropped);
+            function.dropped = total;
+        }
     }
 }
 

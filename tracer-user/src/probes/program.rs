@@ -36,6 +36,7 @@ pub struct Program {
     multi: Option<MultiProgram>,
     settings: Array<MapData, [u64; 3]>,
     dropped: Array<MapData, u64>,
+    dropped_starts: Array<MapData, u64>,
     hits: RingBuf<MapData>,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
 }
@@ -71,6 +72,7 @@ impl Program {
         Ok(Self {
             settings: take("SETTINGS")?.try_into()?,
             dropped: take("DROPPED")?.try_into()?,
+            dropped_starts: take("DROPPED_STARTS")?.try_into()?,
             hits: take("HITS")?.try_into()?,
             multi,
             logger,
@@ -125,6 +127,11 @@ impl Program {
     /// How many hits have found the ring full so far.
     pub fn dropped(&self) -> Result<u64> {
         Ok(self.dropped.get(&0, 0)?)
+    }
+
+    /// How many of those were starts of one function.
+    pub fn dropped_starts(&self, function: u32) -> u64 {
+        self.dropped_starts.get(&function, 0).unwrap_or(0)
     }
 }
 

@@ -10,6 +10,7 @@ use anyhow::Result;
 
 pub use self::layout::Layout;
 pub use self::objects::{Code, Objects};
+use crate::job::Job;
 use crate::job::memory::Memory;
 use crate::job::modules::Modules;
 
@@ -18,14 +19,14 @@ pub struct Interpreter {
     /// Where `_PyRuntime` lies.
     pub runtime: Range<u64>,
     /// Major and minor, where it shows them.
-    version: Option<(u8, u8)>,
+    pub version: Option<(u8, u8)>,
 }
 
 impl Interpreter {
     /// `None` for a process that is not Python. This takes some milliseconds.
-    pub fn find(pid: u32) -> Result<Option<Self>> {
-        let memory = Memory::open(pid)?;
-        let modules = Modules::survey(pid, &memory)?;
+    pub fn find(job: &Job) -> Result<Option<Self>> {
+        let memory = Memory::open(job)?;
+        let modules = Modules::survey(job.pid(), &memory)?;
         let found = modules.linked().find_map(|(_, module)| {
             let runtime = module.extent(&memory, "_PyRuntime")?;
             // Only from 3.11. Before that, the file's name tells.

@@ -16,10 +16,10 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use tracer_common::sidecar::CHANNEL_VARIABLE;
 
 use super::channel::Channel;
-use crate::inject::{Library, unique_path};
+use super::library::Library;
 
 const INJECTION_VARIABLE: &str = "CUDA_INJECTION64_PATH";
-const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
+pub const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
 const PRELOAD_VARIABLE: &str = "LD_PRELOAD";
 
 /// A child that closes what it inherits keeps the variables. It is unlikely to reuse such a number.
@@ -48,7 +48,7 @@ pub fn prepare(command: &mut Command, library: &Library, observe: bool) -> Resul
     let [image_fd, channel_fd] = inherited.each_ref().map(|fd| fd.as_raw_fd().to_string());
     let channel = Channel::create(shared)?;
 
-    let path = OsString::from(unique_path(library.soname, &image_fd));
+    let path = OsString::from(library.path(&image_fd));
     command.env(INJECTION_VARIABLE, &path);
     if setting(command, NVTX_VARIABLE).is_none() {
         command.env(NVTX_VARIABLE, &path);
@@ -74,7 +74,7 @@ pub fn prepare(command: &mut Command, library: &Library, observe: bool) -> Resul
 }
 
 /// What the command would find in the variable, unless that is nothing.
-fn setting(command: &Command, variable: &str) -> Option<OsString> {
+pub fn setting(command: &Command, variable: &str) -> Option<OsString> {
     let setting = match command.get_envs().find(|(name, _)| *name == variable) {
         Some((_, value)) => value.map(Into::into),
         None => std::env::var_os(variable),

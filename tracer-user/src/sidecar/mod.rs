@@ -2,8 +2,10 @@
 
 mod channel;
 mod decode;
+pub(crate) mod fuzz;
 mod inputs;
 mod launch;
+mod library;
 mod observed;
 
 use std::process::Command;
@@ -12,21 +14,17 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use tracer_common::sidecar::{INJECTED_ENTRY, Loss, Phase, order};
+use tracer_common::sidecar::{Loss, Phase, order};
 use tracer_store::event::DeviceEvent;
 use tracer_store::names::Names;
 
 use self::channel::Channel;
 use self::decode::Decoder;
+pub(crate) use self::launch::{NVTX_VARIABLE, setting};
+pub(crate) use self::library::Library;
 pub use self::observed::Observed;
 use self::observed::Spans;
-use crate::inject::{self, Library};
-
-const LIBRARY: Library = Library {
-    image: include_bytes!(env!("SIDECAR_LIBRARY")),
-    soname: env!("SIDECAR_SONAME"),
-    entry: INJECTED_ENTRY,
-};
+use crate::job::Job;
 
 /// Loading waits for the loader's lock, which the job holds while it loads a large library.
 const LOAD_LIMIT: Duration = Duration::from_secs(15);
@@ -126,9 +124,20 @@ impl Sidecar {
 
     /// Loads the sidecar into a running process. Returns without waiting for CUPTI.
     pub fn inject(pid: u32, orders: Orders) -> Result<Self> {
-        let guest = inject::enter(pid)?;
+        Self::inject_into(&Job::open(pid)?, orders)
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    pub fn inject_into(_: &Job, _: Orders) -> Result<Self> {
+        Err(crate::platform::check().expect_err("this is not x86-64"))
+    }
+
+    /// As [`Self::inject`], for a process that is held already.
+    #[cfg(target_arch = "x86_64")]
+    pub fn inject_into(job: &Job, orders: Orders) -> Result<Self> {
+        let (pid, guest) = (job.pid(), crate::inject::enter(job)?);
         let sidecar = Self::new(Channel::create(guest.shared.try_clone()?)?, orders);
-        guest.load(&LIBRARY)?;
+        guest.load(&library::SIDECAR)?;
         let start = Instant::now();
         loop {
             match sidecar.channel.header().phase() {
@@ -148,7 +157,8 @@ impl Sidecar {
     /// Makes `command` load the sidecar when it initialises CUDA or, with `observe`, as it starts.
     /// Call [`Self::launched`] next.
     pub fn for_launch(command: &mut Command, orders: Orders, observe: bool) -> Result<Self> {
-        launch::prepare(command, &LIBRARY, observe).map(|channel| Self::new(channel, orders))
+        launch::prepare(command, &library::SIDECAR, observe)
+            .map(|channel| Self::new(channel, orders))
     }
 
     /// Names the one process that may take the channel. Its children stay untraced.
@@ -240,6 +250,17 @@ impl Sidecar {
     /// Once CUPTI has described the device.
     pub fn uuid_of(&self, device: u32) -> Option<[u8; 16]> {
         self.decoder.devices.get(&device).copied()
+    }
+
+    /// Has the sidecar find CUPTI without starting it, until the next [`Self::order`].
+    pub fn ask_for_cupti_version(&mut self) {
+        let orders = &self.channel.header().orders;
+        orders.fetch_or(order::CUPTI_VERSION, Ordering::Relaxed);
+    }
+
+    /// `CUPTI_API_VERSION`, once it has been asked for and the job has initialised CUDA.
+    pub fn cupti_version(&self) -> Option<u32> {
+        Some(self.channel.header().cupti_version.load(Ordering::Relaxed)).filter(|&it| it != 0)
     }
 
     /// Whether a pause has left CUPTI attached.

@@ -8,6 +8,7 @@ use tracer_store::names::Names;
 use super::inputs;
 
 const BATCH_RECORDS: usize = 1 << 15;
+const BATCH_WORDS: u64 = 1 << 20;
 const MAX_HOST_BLOCKS: usize = 1 << 22;
 const MAX_OPEN_SPANS: usize = 1 << 20;
 /// What the job's names may cost the collector, each counted with its table entries.
@@ -91,6 +92,9 @@ impl Spans {
     pub fn drain(&mut self, queue: &Queue, names: &mut Names, out: &mut Vec<Observed>) -> bool {
         let (start, mut body) = (self.position, Vec::new());
         for _ in 0..BATCH_RECORDS {
+            if self.position - start > BATCH_WORDS {
+                break;
+            }
             body.clear();
             let Some(tag) = queue.take(&mut self.position, &mut body) else {
                 break;
@@ -105,7 +109,7 @@ impl Spans {
         self.is_waiting(queue)
     }
 
-    fn record(
+    pub(super) fn record(
         &mut self,
         tag: Tag,
         body: &[u64],

@@ -52,10 +52,16 @@ pub fn monitor(job: &Arc<Job>, ledger: &mut Ledger) -> Option<Box<dyn Monitor>> 
     None
 }
 
+/// Starts the sampler on ourselves.
+pub fn try_out() -> Result<()> {
+    let (mut program, _) = Program::load(bytemuck::Zeroable::zeroed())?;
+    program.start(&Job::open(std::process::id())?).map(drop)
+}
+
 impl Stacks {
     fn start(job: &Arc<Job>, ledger: &mut Ledger) -> Result<Self> {
         let (pid, namespace, clock) = (job.pid(), job.namespace()?, ledger.clock);
-        let python = Interpreter::find(pid)?.map(|python| -> Result<_> {
+        let python = Interpreter::find(job)?.map(|python| -> Result<_> {
             let (layout, memory) = (Layout::of(&python)?, python.memory);
             Ok(Objects { memory, layout })
         });
@@ -69,7 +75,7 @@ impl Stacks {
             ledger.warn(Source::Stacks, &format!("no Python frames: {error}"));
             None
         });
-        let memory = Memory::open(pid)?;
+        let memory = Memory::open(job)?;
         let ((running, stopped), (out, samples)) = (channel(), channel());
         thread::spawn(move || {
             let (python, native) = (python.map(PythonNames::new), NativeNames::new(pid, memory));

@@ -41,7 +41,7 @@ pub fn monitor(job: &Arc<Job>, ledger: &mut Ledger) -> Option<Box<dyn Monitor>> 
     let namespace = job.namespace().ok()?;
     let mut sources = vec![Source::ThreadStates, Source::FileIo];
     // In every release, the GIL holds the only futexes in `_PyRuntime`.
-    let gil = Interpreter::find(job.pid()).map(|it| it.map(|python| python.runtime));
+    let gil = Interpreter::find(job).map(|it| it.map(|python| python.runtime));
     let futexes = gil.as_ref().ok().cloned().flatten();
     sources.extend(futexes.is_some().then_some(Source::Gil));
     let program = Program::load(namespace.inode, futexes.unwrap_or_default());
@@ -65,6 +65,11 @@ pub fn monitor(job: &Arc<Job>, ledger: &mut Ledger) -> Option<Box<dyn Monitor>> 
         dropped: 0,
         dropped_before: 0,
     }))
+}
+
+/// Loads and attaches the programs, to follow nobody.
+pub fn try_out() -> Result<()> {
+    Program::load(0, 0..0)?.attach()
 }
 
 fn warn(sources: &[Source], reason: &str, ledger: &mut Ledger) {

@@ -18,6 +18,7 @@ const DOUBT_NS: i64 = 4 * SECOND;
 const MAX_WAITING: usize = 50_000;
 const MAX_OPEN: usize = 1024;
 
+#[derive(Clone)]
 struct Enqueued {
     row: CollectiveRow,
     batch: u64,
@@ -25,7 +26,7 @@ struct Enqueued {
     has_kernel: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Collectives {
     /// In order of time.
     enqueued: VecDeque<Enqueued>,
@@ -39,6 +40,10 @@ pub struct Collectives {
 }
 
 impl Collectives {
+    pub fn oldest_ended_ns(&self) -> Option<i64> {
+        self.ended.front().map(|(row, _)| row.start_ns)
+    }
+
     pub fn call(&mut self, call: Call) {
         let row = |backend| CollectiveRow::on_host(backend, call.detail, call.tid, call.start_ns);
         let row = match call.course {

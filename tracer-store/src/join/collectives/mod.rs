@@ -12,7 +12,7 @@ use crate::event::Execution;
 use crate::rows::{Attribution, Status};
 
 /// What a process has shown that says more than a span does.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Witnesses {
     device: bool,
     gloo_ranges: bool,

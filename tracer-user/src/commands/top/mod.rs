@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::Args;
 use tracer_user::capture::{self, Level, Options};
-use tracer_user::job;
+use tracer_user::{job, platform};
 
 use self::plain::Plain;
 use self::screen::Screen;
@@ -38,6 +38,7 @@ pub fn run(top: &Top) -> Result<()> {
         !(top.no_inject && top.level == Level::Full),
         "--level full runs inside the job: leave out --no-inject"
     );
+    platform::check()?;
     let is_interactive = io::stdin().is_terminal() && io::stdout().is_terminal();
     let pid = match top.pid {
         Some(pid) => pid,

@@ -12,6 +12,7 @@ use tracer_common::probe::{Action, Condition};
 use tracer_store::event::{CallClass, SpanKind};
 use tracer_store::system::StallCause;
 
+pub(super) use self::collectives::of_nccl;
 pub use self::collectives::{Members, Part};
 pub use self::planner::plan;
 

@@ -1,0 +1,1 @@
+"""Attaches to jobs again and again, with faults, and checks that they are unharmed."""

@@ -1,0 +1,25 @@
+//! `cargo xtask soak`. The soak itself is in soak/.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+
+use crate::checkout::Checkout;
+use crate::command::Run;
+use crate::python::{DEFAULT_TORCH, Environment};
+use crate::sudo::Root;
+use crate::{cargo, sim_gpu};
+
+pub fn run(checkout: &Checkout, options: &[OsString]) -> Result<()> {
+    let python = Environment::with_torch(checkout, DEFAULT_TORCH)?.python();
+    let systrace = cargo::systrace(checkout)?;
+    sim_gpu::build(checkout, &python)?;
+    Root::obtain("the soak, but not the build,")?
+        .command(checkout, &python)
+        .args(sim_gpu::launcher(checkout))
+        .arg(&python)
+        .args(["-m", "soak"])
+        .args(options)
+        .env("SYSTRACE", systrace)
+        .run()
+}
