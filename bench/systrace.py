@@ -42,6 +42,24 @@ class Systrace:
             time.sleep(seconds)
         return capture
 
+    def attach_and_kill(self, pid: int, seconds: float, trace: Path) -> None:
+        with self.start(pid, trace, ["--baseline", "0"]) as process:
+            try:
+                wait_until_recording(process, Capture())
+                time.sleep(seconds)
+            finally:
+                process.kill()
+
+    def start(self, pid: int, trace: Path, options: Sequence[str]) -> "subprocess.Popen[str]":
+        return subprocess.Popen(
+            [str(self.binary), "--pid", str(pid), *options, "-o", str(trace)],
+            env=off_the_simulator(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            errors="replace",
+        )
+
     @contextmanager
     def attached(
         self, pid: int, trace: Path, options: Sequence[str] = (), baseline: bool = False
@@ -49,14 +67,7 @@ class Systrace:
         """Records for the length of the block, and then fills in the `Capture`."""
         options = options if baseline else [*options, "--baseline", "0"]
         capture, began = Capture(), time.perf_counter()
-        with subprocess.Popen(
-            [str(self.binary), "--pid", str(pid), *options, "-o", str(trace)],
-            env=off_the_simulator(),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            errors="replace",
-        ) as process:
+        with self.start(pid, trace, options) as process:
             watchdog = threading.Timer(HANG_SECONDS, process.kill)
             watchdog.start()
             try:

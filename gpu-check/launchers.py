@@ -1,5 +1,10 @@
-"""Training steps whose kernels eager PyTorch does not launch. Each function builds one."""
+"""Steps that use the GPU otherwise than eager PyTorch does. Each function builds one."""
 
+import ctypes
+import itertools
+import os
+import subprocess
+import sys
 from collections.abc import Callable
 
 import torch
@@ -59,3 +64,37 @@ def nccl(device: str) -> Step:
         return loss
 
     return _training(model, loss_of)
+
+
+def first_uses(device: str) -> Step:
+    """Its 35th step, which is after warming up, loads a kernel and captures and replays a graph."""
+    data, numbers = torch.zeros(64, device=device), itertools.count(1)
+
+    def step() -> float:
+        data.neg_()
+        if next(numbers) == 35:
+            data.atan_()
+            captured = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(captured):
+                data.sin_().sin_().sin_()
+            captured.replay()
+        return data[0].item()
+
+    return step
+
+
+def family(device: str) -> Step:
+    """It has NVTX ranges, a forked child that runs its exit handlers, and children with CUDA."""
+    model, inputs = _mlp(device), torch.randn(8, 64, device=device)
+    train = _training(model, lambda: model(inputs).square().mean())
+    train()
+    if (child := os.fork()) == 0:
+        # glibc's own, since Python's would unwind into the worker.
+        ctypes.CDLL(None).exit(0)
+    if status := os.waitpid(child, 0)[1]:
+        raise RuntimeError(f"a forked child ended with {status}")
+    use_cuda = "import ctypes; raise SystemExit(ctypes.CDLL('libcuda.so.1').cuInit(0))"
+    for close_fds in (True, False):
+        subprocess.run([sys.executable, "-c", use_cuda], close_fds=close_fds, check=True)
+    ranged: Step = torch.cuda.nvtx.range("family")(train)
+    return ranged

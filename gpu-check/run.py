@@ -16,7 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import host
-from checks import CHECKS, Context, pytorch
+from captures import pytorch
+from checks import CHECKS
+from context import Context
 
 from bench.audit import MissingSource
 from bench.failure import Failure
@@ -86,9 +88,11 @@ def main() -> int:
     about = host.describe(systrace.binary)
     results: dict[str, Any] = {}
     record = {"host": about, "short": arguments.short, "finished": False, "checks": results}
-    for check, seconds in chosen:
+    deadline = time.monotonic()
+    for check, allowance in chosen:
+        deadline = max(deadline, time.monotonic()) + allowance
         # The short form runs on busy machines, where a limit should catch only a hang.
-        seconds = HANG_SECONDS if arguments.short else seconds
+        seconds = HANG_SECONDS if arguments.short else round(deadline - time.monotonic())
         context = Context(systrace, arguments.short, time.monotonic() + seconds)
         results[check.__name__] = result = run_check(check, context, seconds, about["obstacles"])
         show(check.__name__, result)

@@ -3,7 +3,8 @@
 import time
 
 import pytest
-from checks import CHECKS, Context
+from checks import CHECKS
+from context import Context
 from join import Launch, compare, profiled_step
 from run import run_check
 

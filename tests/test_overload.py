@@ -43,7 +43,9 @@ def test_recorded_and_lost_ops_are_all_that_were_produced(cpu_job, trace, ops, r
         ended_ns = time.time_ns()
     assert lost(trace, ops, reason) > 0
     assert trace.count("ops WHERE name = 'aten::sin_'") + lost(trace, ops, reason) == produced
-    assert not trace.count(f"sources WHERE source = 'ops' AND {ended_ns} BETWEEN start_ns AND end_ns")
+    assert not trace.count(
+        f"sources WHERE source = 'ops' AND {ended_ns} BETWEEN start_ns AND end_ns"
+    )
 
 
 def test_recorded_and_lost_device_records_are_all_that_were_produced(gpu_job, trace):

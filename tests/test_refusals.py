@@ -50,7 +50,9 @@ def test_missing_rights(pid):
 
 
 def test_a_job_of_which_nothing_can_be_recorded_is_not_waited_for(plain_job, trace):
-    result = systrace.run("--pid", plain_job.pid, "--no-inject", "--level", "minimal", "-o", trace.path)
+    result = systrace.run(
+        "--pid", plain_job.pid, "--no-inject", "--level", "minimal", "-o", trace.path
+    )
     assert result.returncode == FAILURE and "nothing can be recorded" in result.stderr
     assert not trace.path.exists()
 

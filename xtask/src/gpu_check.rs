@@ -55,9 +55,16 @@ fn run_on_simulator(checkout: &Checkout, bundle: &Path) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let mut tar = Command::new("tar");
     tar.arg("-xf").arg(bundle).current_dir(&folder).run()?;
+    // The tracer, and not the job, loads NVML.
+    let compile = "from harness.programs import *; import sys; \
+        compile_c('sim-gpu/nvml/nvml.c', sys.argv[1] + '/libnvidia-ml.so.1', *SHARED)";
+    let mut nvml = checkout.command(&python);
+    nvml.args(["-c", compile]).arg(folder.path());
+    nvml.current_dir(checkout.root.join("tests")).run()?;
     Root::obtain("the checks, but not the build,")?
         .command(checkout, &python)
         .current_dir(&folder)
+        .env("LD_LIBRARY_PATH", folder.path())
         .args(sim_gpu::launcher(checkout))
         .arg(&python)
         .arg(format!("{NAME}/run.py"))

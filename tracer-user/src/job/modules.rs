@@ -194,7 +194,10 @@ impl<'a> Modules<'a> {
             maps,
         };
 
-        if let Some(program) = entry.and_then(|entry| modules.index_of(entry)) {
+        let program = entry.and_then(|entry| modules.index_of(entry));
+        // A program may be started as the loader's argument.
+        let program = program.filter(|&it| modules.all[it].role != Role::Loader);
+        if let Some(program) = program.or_else(|| Some(modules.linked().next()?.0)) {
             modules.all[program].is_program = true;
         }
         if let Some((index, _)) = modules.resolve("calloc", |_| true) {
