@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use tracer_store::held;
+use tracer_store::{Error, Manifest, held};
 
 use crate::upload::{Upload, send_file};
 use crate::{Location, Store, Url, settings};
@@ -54,9 +54,10 @@ impl Spool {
         let Location::Remote(url) = Location::of(Path::new(&destination))? else {
             bail!("{folder:?} is no spool: give the folder that the failed upload named");
         };
-        let spool = Self::at(folder.to_owned(), Store::open(url)?)?;
-        held::recover(&spool.content()).with_context(|| format!("cannot write to {folder:?}"))?;
-        Ok(spool)
+        if let Err(newer @ Error::NewerVersion { .. }) = Manifest::read(&folder.join(CONTENT)) {
+            return Err(newer.into());
+        }
+        Self::at(folder.to_owned(), Store::open(url)?)
     }
 
     fn at(folder: PathBuf, store: Store) -> Result<Self> {
@@ -99,7 +100,7 @@ impl Spool {
         self.background = Some((running, thread));
     }
 
-    /// Uploads the rest.
+    /// Uploads the rest, with the rows that a failed capture held.
     pub fn finish(&mut self) -> Result<()> {
         let mut upload = match self.background.take() {
             Some((running, thread)) => {
@@ -109,6 +110,7 @@ impl Spool {
             None => self.upload(),
         };
         let (content, start) = (self.content(), Instant::now());
+        held::recover(&content).with_context(|| format!("cannot write to {content:?}"))?;
         loop {
             let outcome = match content.is_file() {
                 true => self.store.run(send_file(&self.store, &content, "")),
