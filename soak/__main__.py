@@ -14,13 +14,15 @@ from pathlib import Path
 
 from bench.failure import Failure, require
 from soak import job, residue
-from soak.cycles import BY_JOB, Cycle, Kind
+from soak.cycles import AIMS, BY_JOB, Cycle, Kind
 from soak.residue import Holdings
 from soak.tracer import wait_until
 
 CLONE_NEWNS = 0x20000
 # glibc keeps the stacks and arenas of threads that have ended, for later ones.
 SPARE_MAPPINGS = 64
+# Among this many cycles of a kind, some must have met the moment that it aims at.
+ENOUGH_TO_HIT = 20
 
 
 def settled(pid: int) -> Holdings:
@@ -115,7 +117,12 @@ def main() -> int:
     notes = sum((it for it, _ in outcomes), Counter[str]())
     for note, count in sorted(notes.items()):
         print(f"{count:6} {note}")
-    has_passed = all(it for _, it in outcomes)
+    missed = [
+        aim for it, aim in AIMS.items() if notes[it.__name__] >= ENOUGH_TO_HIT and not notes[aim]
+    ]
+    for aim in missed:
+        print(f"FAILED: there were no {aim}")
+    has_passed = all(it for _, it in outcomes) and not missed
     print("soak: passed" if has_passed else f"soak: FAILED; repeat it with --seed {seed}")
     return 0 if has_passed else 1
 

@@ -76,10 +76,12 @@ def plain(cycle: Cycle) -> None:
 
 
 def kill(cycle: Cycle) -> None:
-    with cycle.attach() as tracer:
-        cycle.pause()
+    with cycle.attach(options=cycle.chance.choice(OPTIONS)) as tracer:
+        # Sometimes after its first parts have been written.
+        cycle.pause(cycle.chance.choice([1.2, 1.2, 5]))
         tracer.process.kill()
-        tracer.end(0, -signal.SIGKILL)
+        tracer.end(-signal.SIGKILL)
+        cycle.notes["kills while recording"] += tracer.has_recorded()
 
 
 def kill_injecting(cycle: Cycle) -> None:
@@ -165,11 +167,19 @@ def death(cycle: Cycle) -> None:
             status == (-signal.SIGKILL if ending == "kill" else 0), f"the job ended with {status}"
         )
         tracer.process.send_signal(signal.SIGCONT)
-        tracer.end(0, 1, -signal.SIGKILL)
+        tracer.end(0, 1, *([-fault] if fault == signal.SIGKILL else []))
+        cycle.notes["deaths while recording"] += tracer.has_recorded() and not fault
         is_explained = tracer.process.returncode != 1 or not tracer.trace.exists()
         require(is_explained, "the job's end made a capture fail")
 
 
+# A long soak that never met these moments has not tested them.
+AIMS: dict[Callable[[Cycle], None], str] = {
+    kill: "kills while recording",
+    kill_injecting: "kills while a thread was held",
+    stop_injecting: "stops while a thread was held",
+    death: "deaths while recording",
+}
 Kind = Callable[[Cycle], None]
 ANY_JOB: list[Kind] = [plain, kill, kill_injecting, stop_injecting, two_tracers, stop, full_disk]
 # Every plan starts with the first.

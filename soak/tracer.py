@@ -31,8 +31,11 @@ class Tracer:
     def said(self) -> str:
         return self._log.read_text(errors="replace")
 
+    def has_recorded(self) -> bool:
+        return WINDOW_OPENS in self.said()
+
     def has_begun(self) -> bool:
-        return WINDOW_OPENS in self.said() or self.process.poll() is not None
+        return self.has_recorded() or self.process.poll() is not None
 
     def signal_when_injecting(self, pid: int, number: signal.Signals) -> bool:
         """Returns whether it was seen to hold a thread. Otherwise the signal comes afterwards."""
@@ -57,7 +60,7 @@ class Tracer:
         require(status in statuses and "panicked" not in self.said(), f"status {status}")
         manifest = self.trace / "manifest.json"
         if not manifest.exists():
-            return require(status != 0 and WINDOW_OPENS not in self.said(), "there is no trace")
+            return require(status != 0 and not self.has_recorded(), "there is no trace")
         SYSTRACE.sql(self.trace, EVERY_ROW)
         # A kill may come after the last write, and a full disk may fail only the summary.
         if json.loads(manifest.read_text())["complete"]:

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 from harness import gpu, job, systrace
@@ -130,3 +131,9 @@ def test_a_job_with_nothing_that_is_needed(tmp_path):
     assert_says(findings["rival"], "failed", "/nsight/")
     assert_says(findings["driver"], "warning", "libcuda")
     assert "\x1b" not in table and all(it["fix"] in table for it in findings.values() if it["fix"])
+
+
+def test_a_process_that_is_no_job_is_not_entered():
+    with Process(["cat"], os.environ) as process:
+        assert_says(doctor("--pid", process.pid)["ptrace"], "skipped", "would not enter")
+        assert "memfd" not in Path(f"/proc/{process.pid}/maps").read_text()

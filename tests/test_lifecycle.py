@@ -113,16 +113,30 @@ def test_dataloader_workers_that_fork_during_a_capture_run_normally(gpu_job, tra
     assert trace.losses() == []
 
 
-def test_sigterm_is_passed_on_to_a_launched_job(trace):
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
+def test_a_supervisors_signal_is_passed_on_to_a_launched_job(trace, name):
     code = (
-        "import signal, sys, time; signal.signal(signal.SIGTERM, lambda *_: sys.exit(7));"
+        f"import signal, sys, time; signal.signal(signal.{name}, lambda *_: sys.exit(7));"
         "print('ready', flush=True); time.sleep(60)"
     )
     command = [systrace.binary(), "-o", trace.path, "--", sys.executable, "-c", code]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout.readline() == b"ready\n"
-        process.terminate()
+        process.send_signal(signal.Signals[name])
         assert process.wait() == 7
+
+
+def test_a_launched_job_is_waited_for_after_a_second_signal_has_ended_the_tracer(trace):
+    with systrace.launch(trace) as (capture, running):
+        running.load("eager.mlp")
+        capture.wait_until_recording()
+        os.kill(capture.pid, signal.SIGINT)
+        assert capture.stderr.wait_for("systrace: waiting for process")
+        assert is_complete(trace)
+        os.kill(capture.pid, signal.SIGINT)
+        assert capture.stderr.wait_for("systrace: the tracer has ended")
+        running.run(3)
+        assert running.exit(5) == 5
 
 
 def test_a_launcher_that_imports_torch_is_told_from_its_worker(trace):

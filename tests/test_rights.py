@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import stat
 import subprocess
 import tempfile
@@ -80,6 +81,26 @@ def test_real_sudo_traces_the_callers_command_into_a_trace_of_theirs(home, tmp_p
         assert capture.wait() == 128 + 15
     assert trace.is_complete() and trace.count("kernels") > 0
     assert owners(trace.path) == {(NOBODY, NOBODY)}
+
+
+def test_a_launched_job_keeps_sudos_terminal_when_the_tracer_is_killed(home, tmp_path):
+    script = """echo "tracer $PPID"; while [ -e /proc/$PPID ]; do sleep 0.1; done
+        sleep 1; echo survived && exit 7"""
+    command = [systrace.binary(), "-o", home / "trace", "--", "sh", "-c", script]
+    ours, theirs = os.openpty()
+    with (
+        subprocess.Popen(
+            ["setsid", "--ctty", *through_sudo(tmp_path), *command],
+            **dict.fromkeys(["stdin", "stdout", "stderr"], theirs),
+        ) as sudo,
+        open(ours) as terminal,
+    ):
+        os.close(theirs)
+        tracer = next(it for it in terminal if "tracer " in it).split()[-1]
+        os.kill(int(tracer), signal.SIGKILL)
+        assert sudo.wait(PATIENCE_S) == 7
+        assert next(it for it in terminal if "runs on untraced" in it)
+        assert next(it for it in terminal if "survived" in it)
 
 
 @pytest.mark.parametrize("is_roots_folder", [False, True])

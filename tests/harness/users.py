@@ -14,7 +14,7 @@ def through_sudo(folder):
     """Has nobody run the real sudo, whose rules are replaced in a private mount namespace."""
     rules = folder / "sudoers"
     rules.write_text(
-        'Defaults env_reset, !fqdn, !syslog, secure_path="/usr/bin:/bin"\n'
+        'Defaults env_reset, use_pty, !fqdn, !syslog, secure_path="/usr/bin:/bin"\n'
         f"#{NOBODY} ALL=(root) NOPASSWD: ALL\n"
     )
     rules.chmod(0o440)

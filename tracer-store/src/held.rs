@@ -5,6 +5,7 @@
 
 use std::fs::{File, TryLockError};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use crate::{Error, Folder, Table};
@@ -57,6 +58,8 @@ pub fn recover(trace: &Path) -> io::Result<()> {
         let adopt = |file: File| match file.try_lock_shared() {
             Err(TryLockError::WouldBlock) => Ok(()),
             _ if trace.file(&part).is_ok() => Ok(()),
+            // A live writer unlocks a draft when it has put the next in its place.
+            _ if trace.file(&draft)?.metadata()?.ino() != file.metadata()?.ino() => Ok(()),
             _ => trace.link(&draft, &part),
         };
         match trace.file(&draft).and_then(adopt) {

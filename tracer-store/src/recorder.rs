@@ -265,9 +265,6 @@ impl Recorder {
             Outlet::Live(live) => return Ok((live.progress, Attempt::default())),
         };
         release_all(&mut self.join, self.inference.as_mut(), &mut writer);
-        for (loss, count) in self.join.take_losses().iter() {
-            writer.lost(loss, count);
-        }
         let next = writer.next_attempt();
         let progress = match writer.is_shared() {
             true => writer.finish_rank(&self.join.coverage),
@@ -297,5 +294,8 @@ fn release_all(join: &mut Join, inference: Option<&mut Inference>, writer: &mut 
             join.finish(&mut inference.before(writer));
             inference.finish(writer);
         }
+    }
+    for (loss, count) in join.take_losses().iter() {
+        writer.lost(loss, count);
     }
 }

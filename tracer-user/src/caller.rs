@@ -23,6 +23,8 @@ pub struct Caller {
     pub user: Uid,
     pub group: Gid,
     account: Option<User>,
+    /// The process that started systrace.
+    parent: u32,
 }
 
 impl Caller {
@@ -78,6 +80,7 @@ impl Caller {
             user,
             group: group.context("SUDO_UID names an unknown user: set SUDO_GID too")?,
             account,
+            parent: parent_id(),
         }))
     }
 
@@ -106,7 +109,7 @@ impl Caller {
             command.envs([("USER", &account.name), ("LOGNAME", &account.name)]);
             command.envs([("HOME", &account.dir), ("SHELL", &account.shell)]);
         }
-        for (name, value) in environment_before_sudo() {
+        for (name, value) in environment_before_sudo(self.parent) {
             if RESET.iter().any(|it| name == *it) || env::var_os(&name).is_none() {
                 command.env(name, value);
             }
@@ -125,8 +128,8 @@ impl Caller {
 }
 
 /// sudo waits as our parent, and still has it. Only the command gets it, and never root.
-fn environment_before_sudo() -> Vec<(OsString, OsString)> {
-    let read = |name| fs::read(format!("/proc/{}/{name}", parent_id())).unwrap_or_default();
+fn environment_before_sudo(parent: u32) -> Vec<(OsString, OsString)> {
+    let read = |name| fs::read(format!("/proc/{parent}/{name}")).unwrap_or_default();
     if read("comm") != b"sudo\n" {
         return Vec::new();
     }

@@ -57,7 +57,15 @@ pub fn make(checkout: &Checkout) -> Result<PathBuf> {
         )?;
     }
     let mut papers = entries(&checkout.root.join("docs"))?;
-    papers.extend(["README.md", "LICENSE-MIT", "LICENSE-APACHE"].map(|it| checkout.root.join(it)));
+    papers.extend(
+        [
+            "README.md",
+            "LICENSE-MIT",
+            "LICENSE-APACHE",
+            "tracer-ebpf/LICENSE-GPL",
+        ]
+        .map(|it| checkout.root.join(it)),
+    );
     for paper in papers {
         let name = paper.strip_prefix(&checkout.root)?.display();
         put(&format!("share/doc/systrace/{name}"), &fs::read(&paper)?)?;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use crate::checkout::{Checkout, entries};
 use crate::command::Run;
-use crate::python::{DEFAULT_TORCH, Environment};
+use crate::python::Environment;
 use crate::sudo::Root;
 use crate::{cargo, conda, dist, sim_gpu};
 
@@ -50,7 +50,7 @@ fn copy_scripts(from: &Path, to: &Path) -> Result<()> {
 
 /// Runs outside the checkout, so that a file missing from the bundle is a failure.
 fn run_on_simulator(checkout: &Checkout, bundle: &Path) -> Result<()> {
-    let python = Environment::with_torch(checkout, DEFAULT_TORCH)?.python();
+    let python = Environment::with_tools(checkout)?.python();
     sim_gpu::build(checkout, &python)?;
     let folder = tempfile::tempdir()?;
     let mut tar = Command::new("tar");

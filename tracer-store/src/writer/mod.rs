@@ -212,9 +212,7 @@ impl Writer {
     ) -> Result<(), Error> {
         let replaced = self.shared.names.take_replaced();
         self.lost(losses::NAME_REPLACED, replaced);
-        for loss in mem::take(&mut self.new_losses).iter() {
-            self.tables.losses.push(loss, &self.shared);
-        }
+        self.store_losses();
         let mut error = self.describe(coverage).err();
         // A part voids its draft, so the next is ready to be written at once.
         let drafts = self.encode_drafts(draft);
@@ -241,12 +239,20 @@ impl Writer {
         error.map_or(Ok(()), Err)
     }
 
+    fn store_losses(&mut self) {
+        for loss in mem::take(&mut self.new_losses).iter() {
+            self.tables.losses.push(loss, &self.shared);
+        }
+    }
+
     fn encode_drafts(&mut self, draft: impl FnOnce(&mut Self)) -> Vec<Option<Encoded>> {
         let successors = self.tables.successors();
         let tables = mem::replace(&mut self.tables, successors);
+        let lost = self.lost;
         self.is_drafting = true;
         draft(self);
-        self.is_drafting = false;
+        self.store_losses();
+        (self.is_drafting, self.lost) = (false, lost);
         let mut drafted = mem::replace(&mut self.tables, tables);
         let parts = drafted.all_mut().map(|it| it.take_part(&self.shared));
         parts.collect()

@@ -1,18 +1,15 @@
-//! Ctrl-C and its kin. The first ends the capture in good order, and a second ends systrace at
-//! once. A launched job gets the signals that it would get without systrace.
+//! Ctrl-C and its kin. The first ends the capture in good order, and a second ends the tracer at
+//! once.
 
+use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{io, thread};
 
 use procfs::process::Process;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::flag;
-use signal_hook::iterator::Signals;
-
-use crate::job::Job;
 
 #[derive(Clone)]
 pub struct Interrupt {
@@ -24,18 +21,15 @@ pub struct Interrupt {
 
 impl Interrupt {
     pub fn catch() -> io::Result<Self> {
-        let status = Process::myself().and_then(|myself| myself.status());
-        let mask = status.map_or(0, |status| status.sigign);
         let signals = [SIGINT, SIGTERM, SIGHUP];
-        let ignored: Vec<_> = signals
-            .into_iter()
-            .filter(|signal| mask >> (signal - 1) & 1 != 0)
-            .collect();
-        let raised = Arc::new(AtomicBool::new(false));
+        let ignored: Vec<_> = signals.into_iter().filter(|&it| is_ignored(it)).collect();
+        let [raised, was_signalled] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
+        flag::register(end_signal(), Arc::clone(&raised))?;
         for signal in signals {
             // nohup means it. A script's `&` ignores SIGINT too, but `kill -INT` must still work.
             if signal != SIGHUP || !ignored.contains(&signal) {
-                flag::register_conditional_default(signal, Arc::clone(&raised))?;
+                flag::register_conditional_default(signal, Arc::clone(&was_signalled))?;
+                flag::register(signal, Arc::clone(&was_signalled))?;
                 flag::register(signal, Arc::clone(&raised))?;
             }
         }
@@ -83,13 +77,12 @@ impl Interrupt {
     }
 }
 
-/// A supervisor that stops the command knows only our pid, and the job may want to checkpoint.
-pub fn forward_termination(child: Arc<Job>) -> io::Result<()> {
-    let mut signals = Signals::new([SIGTERM])?;
-    thread::Builder::new().spawn(move || {
-        for _ in signals.forever() {
-            let _ = child.terminate();
-        }
-    })?;
-    Ok(())
+/// The keeper's way to end the capture. It never counts as a second signal.
+pub fn end_signal() -> i32 {
+    libc::SIGRTMIN()
+}
+
+pub fn is_ignored(signal: i32) -> bool {
+    let status = Process::myself().and_then(|myself| myself.status());
+    status.is_ok_and(|status| status.sigign >> (signal - 1) & 1 != 0)
 }

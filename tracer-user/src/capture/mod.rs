@@ -5,12 +5,14 @@ mod crew;
 mod device;
 mod host;
 mod interrupt;
+pub mod keeper;
 mod ledger;
 mod monitors;
 mod options;
 mod output;
 mod pace;
 mod relief;
+mod room;
 mod router;
 mod session;
 mod stopwatch;
@@ -154,7 +156,12 @@ pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> 
     let is_presumed = !is_launcher
         && options.selects(rank.map_or(0, |it| it.number))
         && (rank.is_some() || !output.is_guest);
+    if interrupt.is_raised() {
+        output.withdraw();
+        bail!("interrupted before the command was started");
+    }
     interrupt.spare(&mut command);
+    keeper::entrust(&mut command);
     let (child, start) = match spawn(&mut command, options, is_presumed.then_some(probes.is_ok())) {
         Ok(started) => started,
         Err(error) => {
@@ -163,11 +170,6 @@ pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> 
         }
     };
     let capture = Job::open(child.id()).map(Arc::new).and_then(|root| {
-        if let Err(error) = interrupt::forward_termination(Arc::clone(&root)) {
-            say(&format!(
-                "warning: SIGTERM will not be passed on to the job: {error}"
-            ));
-        }
         let mut tree = Tree::new(Arc::clone(&root), options);
         tree.needs_ranks = output.is_guest;
         let first = start.map(|it| (Worker::new(root, rank), it));

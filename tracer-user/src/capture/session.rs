@@ -16,6 +16,7 @@ use super::ledger::Ledger;
 use super::monitors::Monitors;
 use super::options::{Level, Options};
 use super::pace::{Budget, Mode, Pace, Timetable, Usage};
+use super::room::Room;
 use super::stopwatch::{LEAST_STEPS, Share, Stopwatch};
 use super::viewer::{Sight, Viewer};
 use super::watch::{Found, Watcher};
@@ -44,6 +45,7 @@ pub struct Session<'a> {
     monitors: Monitors,
     stopwatch: Stopwatch,
     pace: Pace,
+    room: Room,
     wanted: Mode,
     obeyed: Mode,
     /// CUPTI's measured share, as of the last burst.
@@ -90,6 +92,7 @@ impl<'a> Session<'a> {
             device,
             stopwatch: Stopwatch::default(),
             pace: Pace::Steady,
+            room: Room::default(),
             wanted: Mode::OFF,
             obeyed: Mode::OFF,
             cupti_share: None,
@@ -200,8 +203,7 @@ impl<'a> Session<'a> {
                 }
             }
             if since_ns.is_some_and(|since_ns| self.is_time_up(since_ns))
-                || self.is_full()
-                || self.crowds_the_disk()
+                || self.room.is_used_up(self.options, &mut self.ledger)
             {
                 break;
             }
@@ -365,30 +367,6 @@ impl<'a> Session<'a> {
         self.options
             .duration
             .is_some_and(|duration| elapsed >= duration.saturating_add(grace))
-    }
-
-    fn is_full(&mut self) -> bool {
-        let progress = self.ledger.recorder.progress();
-        let is_full = self.options.keep.is_none()
-            && progress.bytes + progress.pending_bytes >= self.options.max_bytes;
-        if is_full {
-            let note = "the capture ended when the trace reached --max-size: raise that, or keep \
-                only the latest part with --keep";
-            self.ledger.warn(Source::Ops, note);
-        }
-        is_full
-    }
-
-    /// The job may need the same disk for its next checkpoint.
-    fn crowds_the_disk(&mut self) -> bool {
-        let recorder = &self.ledger.recorder;
-        let crowds = (recorder.free_bytes()).is_some_and(|it| it < recorder.progress().bytes);
-        if crowds {
-            let note = "the capture ended when the trace had taken half of its disk's free space, \
-                which the job may need: free some, or record to another disk";
-            self.ledger.warn(Source::Ops, note);
-        }
-        crowds
     }
 
     fn announce(&mut self) {

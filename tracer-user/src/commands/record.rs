@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -13,7 +12,7 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Args, ValueEnum};
 use tracer_query::Trace;
 use tracer_remote::{Location, Spool};
-use tracer_user::capture::{self, Launched, Level, Options, say};
+use tracer_user::capture::{self, Launched, Level, Options, keeper, say};
 use tracer_user::platform;
 use tracer_user::windows::{self, Windows};
 
@@ -156,6 +155,13 @@ pub fn run(arguments: &Record) -> Result<ExitCode> {
         }
     };
     platform::check()?;
+    if !arguments.command.is_empty() {
+        // SAFETY: no thread has been started.
+        let kept = unsafe { keeper::split() }.context("cannot start the tracer's process")?;
+        if let Some(status) = kept {
+            return Ok(ExitCode::from(status));
+        }
+    }
     let mut spool = None;
     match Location::of(&arguments.output)? {
         Location::Local(path) => options.output = path,
@@ -182,13 +188,10 @@ pub fn run(arguments: &Record) -> Result<ExitCode> {
             child.id()
         ));
     }
-    let status = child.wait()?;
-    Ok(
-        match status.code().or(status.signal().map(|signal| 128 + signal)) {
-            None | Some(0) => ours,
-            Some(code) => ExitCode::from(code as u8),
-        },
-    )
+    Ok(match keeper::status_code(child.wait()?) {
+        0 => ours,
+        code => ExitCode::from(code),
+    })
 }
 
 /// Whatever became of the capture, what it stored is uploaded.

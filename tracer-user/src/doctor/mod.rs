@@ -110,7 +110,7 @@ pub fn examine(pid: Option<u32>, may_inject: bool, report: &mut dyn FnMut(Findin
         Ok(libraries) => libraries,
         Err(error) => {
             note("ptrace", Outcome::failed(error, host::PTRACE_FIX));
-            for requirement in ["driver", "torch", "glibc", "cupti", "rival"] {
+            for requirement in ["driver", "nvml", "torch", "glibc", "cupti", "rival"] {
                 note(requirement, Outcome::skipped("the job cannot be inspected"));
             }
             return Ok(());
@@ -121,8 +121,16 @@ pub fn examine(pid: Option<u32>, may_inject: bool, report: &mut dyn FnMut(Findin
     note("driver", driver);
     note("nvml", host::nvml());
     note("torch", job::torch(&job, &libraries));
-    note("glibc", job::glibc(&job));
-    let visit = sidecar::visit(&job, may_inject, has_driver);
+    let glibc = job::glibc(&job);
+    let is_job = !job.is_launcher() && libraries.iter().any(|it| it.kind.is_traceable());
+    let keeps_out = match (may_inject, is_job, glibc.status) {
+        (false, ..) => Some("--no-inject was given"),
+        (_, false, _) => Some("a capture would not enter this process"),
+        (.., Status::Failed) => Some("the sidecar cannot load there"),
+        _ => None,
+    };
+    note("glibc", glibc);
+    let visit = sidecar::visit(&job, keeps_out, has_driver);
     note("ptrace", visit.ptrace);
     note("cupti", visit.cupti);
     note("rival", visit.rival);

@@ -21,15 +21,15 @@ pub struct Visit {
     pub rival: Outcome,
 }
 
-pub fn visit(job: &Job, may_inject: bool, has_driver: bool) -> Visit {
+/// `keeps_out` is any reason to leave the process alone.
+pub fn visit(job: &Job, keeps_out: Option<&str>, has_driver: bool) -> Visit {
     let mut rival = injected_tool(job).map(|it| Outcome::failed(it, RIVAL_FIX));
     let mut stop_at = |ptrace, reason: &str| Visit {
         ptrace,
         cupti: Outcome::skipped(reason),
         rival: rival.take().unwrap_or(Outcome::skipped(reason)),
     };
-    if !may_inject {
-        let reason = "--no-inject was given";
+    if let Some(reason) = keeps_out {
         return stop_at(Outcome::skipped(reason), reason);
     }
     let mut sidecar = match Sidecar::inject_into(job, Orders::default()) {

@@ -19,7 +19,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use procfs::ProcError;
 use procfs::process::{Process, Task};
 use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 pub use self::candidates::{Candidate, candidates};
 pub use self::libraries::{Library, LibraryKind, Mapped};
@@ -84,10 +84,6 @@ impl Job {
 
     pub fn has_exited(&self) -> bool {
         self.exits_within(Duration::ZERO)
-    }
-
-    pub fn terminate(&self) -> io::Result<()> {
-        Ok(pidfd_send_signal(&self.pidfd, Signal::TERM)?)
     }
 
     /// One of its files in /proc. This fails once it has gone, whoever has its pid by then.
