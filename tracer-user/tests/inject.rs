@@ -290,5 +290,5 @@ fn stopped_traced_and_missing_processes_are_refused() {
     });
     eventually(|| status().contains("TracerPid:\t0").then_some(()));
     finish(&mut job);
-    assert!(refusal(job.pid).contains("no running process"));
+    assert!(refusal(job.pid).contains("no process has pid"));
 }

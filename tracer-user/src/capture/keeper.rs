@@ -92,7 +92,7 @@ impl Keeper {
             self.reap();
             if let Some(ours) = self.tracer_status {
                 match (self.job_status, self.job().filter(|&it| is_our_child(it))) {
-                    (Some(theirs), _) => return Ok(status_code(theirs).max(1)),
+                    (Some(theirs), _) => return Ok(status_code(theirs)),
                     (None, None) => return Ok(status_code(ours)),
                     (None, Some(_)) if has_said => {}
                     (None, Some(job)) => say(&format!(
