@@ -60,3 +60,23 @@ def test_export(capture, tmp_path):
     # Perfetto undoes JSON's escapes only in a string that holds a quote.
     shown = {row["name"] for row in slices}
     assert {name if '"' in name else json.loads(f'"{name}"') for name in shown} >= set(EXPECTED)
+
+
+def test_a_name_that_would_take_hours_to_demangle_stays_as_it_is(trace, tmp_path):
+    tangled = (
+        "_ZptOppC3IOOOOptOppC3IOOOOptOppC3IOOtOppC3IOOOOptOppC3IOOOOptOppC3IOOOODptDptr3IOOOOptOp"
+        "pC3IOOOOptOppC2IOOOODptDptr1pptDpDpt1pptDpDpOODptDptr3IOOOOptOppC3IOOOOptOppC2IOOOODptDp"
+        "tr1pOOOptOppC3IOOtOppC3IOOOOptOppC3IOOOOptOppC3IOOOODptDptr3IOOOOptOppC3IOOOOptOppC2IOOO"
+        "ODptDptr1pptDpDpt1pptDpDpOODptDptr3IOOOOptOppC3IOOOOptOppC2IOOOODptDptr1pptptDpDpt1pptDp"
+        "Dptt"
+    )
+    kernel = {"ph": "X", "cat": "kernel", "pid": 0, "tid": 7, "dur": 1}
+    events = [
+        kernel | {"name": name, "ts": 10 + at, "args": {"device": 0, "stream": 7}}
+        for at, name in enumerate(["_Z6beforev", tangled, "_Z5afterv"])
+    ]
+    (tmp_path / "profile.json").write_text(json.dumps({"schemaVersion": 1, "traceEvents": events}))
+    systrace.output("import", tmp_path / "profile.json", "-o", trace.path)
+    names = trace.column("SELECT name FROM kernels ORDER BY start_ns")
+    assert names == ["before()", tangled, "after()"]
+    systrace.output("export", trace.path, "-o", tmp_path / "export.json")

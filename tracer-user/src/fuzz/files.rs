@@ -6,7 +6,6 @@ use std::io::Write;
 use gimli::UnwindContext;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use tracer_common::stacks::{PythonFrame, fingerprint};
-use tracer_store::demangle::{demangle, demangle_function};
 
 use super::Bytes;
 use crate::elf::Elf;
@@ -97,8 +96,6 @@ pub fn python(bytes: &[u8]) -> usize {
 }
 
 pub fn text(bytes: &[u8]) -> usize {
-    let name = format!("_Z{}", String::from_utf8_lossy(bytes));
-    let names = [demangle(&name), demangle_function(&name)];
     let rank = Rank::in_environment(bytes);
-    libraries::parse(0, bytes).len() + names.iter().flatten().count() + rank.iter().count()
+    libraries::parse(0, bytes).len() + rank.iter().count()
 }
