@@ -117,6 +117,22 @@ impl Calls {
             self.pairing.pop(&sighting);
             let step = steps.at(time_ns);
             let kept_since_ns = out.selector.keeps_calls_since(time_ns);
+            // CUPTI starts a little before it says so, and stops a little after. Where steps are
+            // kept whole, such a part of one would pass for all of it.
+            let is_stray = out.selector.is_whole_steps()
+                && step.is_some()
+                && out.coverage.live_since(Source::Cupti, time_ns).is_none();
+            let sighting = match sighting {
+                Sighting::Both(_, record) | Sighting::Cupti(record) if is_stray => {
+                    self.highest_written_id = self.highest_written_id.max(Some(record.id));
+                    device.link(Link::outside(&record));
+                    let Sighting::Both(hit, _) = sighting else {
+                        continue;
+                    };
+                    Sighting::Probe(hit)
+                }
+                _ => sighting,
+            };
             let (record, context) = match sighting {
                 Sighting::Probe(mut hit) => {
                     self.given_up = Some(hit);

@@ -277,6 +277,24 @@ fn unprobed_steps_take_the_names_of_a_probed_one_unless_they_differ() {
 }
 
 #[test]
+fn a_probed_step_keeps_no_kernels_that_stray_outside_cuptis_interval() {
+    let mut run = Run::new(|recorder| recorder.select(Selection::WholeSteps));
+    for turn in 0..14 {
+        let is_on = |it: &Source| *it != Source::Cupti || !(5..10).contains(&turn);
+        run.step(
+            &Vec::from_iter(Source::ALL.into_iter().filter(is_on)),
+            |_| (),
+        );
+    }
+    let trace = run.finish(|_| ());
+    trace.assert_sound();
+    let (outside, inside) = (texts(&[4, 5, 6, 7, 8]), texts(&[1, 2, 10, 11]));
+    let with_kernels = trace.distinct(Table::Kernels, KERNEL_STEP);
+    assert!(with_kernels.is_disjoint(&outside), "{with_kernels:?}");
+    assert!(with_kernels.is_superset(&inside) && trace.probed().is_superset(&outside));
+}
+
+#[test]
 fn probed_steps_that_disagree_name_nothing() {
     let mut run = Run::new(|recorder| recorder.select(Selection::WholeSteps));
     let other = run.recorder.names().intern("aten::other");
