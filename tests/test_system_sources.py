@@ -122,7 +122,7 @@ def test_without_btf_only_thread_states_are_missing(capture, trace):
 
 
 def test_without_perf_events_only_stacks_are_missing(capture, trace, tmp_path):
-    [warning] = capture(trace, wrapper=[without_call(folder, "perf_event_open")])
+    [warning] = capture(trace, wrapper=[without_call(tmp_path, "perf_event_open")])
     assert "no stacks: perf events cannot be opened" in warning
     assert live(trace) == SOURCES - {"stacks"}
     assert trace.count("kernels") > 0

@@ -64,7 +64,7 @@ fn a_table_is_aligned_and_cannot_drive_the_terminal() {
 
 #[test]
 fn a_long_table_repeats_its_header_only_to_widen() {
-    let query = "SELECT value % 10 AS a, value / 25000 * 100 AS b FROM range(50000)";
+    let query = "SELECT value % 10 AS a, value / 25000 * 100 AS b FROM range(50000) ORDER BY value";
     let table = Fixture::new().print(query, Format::Table);
     let headers: Vec<_> = table.lines().filter(|l| l.starts_with('a')).collect();
     assert_eq!(headers, ["a  b", "a    b"]);
