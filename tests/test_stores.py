@@ -3,7 +3,10 @@
 import contextlib
 import json
 import shlex
+import shutil
+from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 from harness import gpu, job, systrace
 from harness.network import private_network
@@ -111,6 +114,20 @@ def test_a_failed_upload_prints_the_command_that_resumes_it(weed, gpu_job):
     assert kernels(weed, url, log) == gpu.total(log, "kernels")
     assert is_whole(weed, url)
     assert weed.spools() == []
+
+
+def test_the_spool_of_a_killed_capture_goes_up_with_the_rows_that_it_held(weed, tmp_path):
+    url, spool = f"s3://{BUCKET}/killed", tmp_path / "spool"
+    killed = Path(__file__).with_name("fixtures") / "format-1/killed"
+    shutil.copytree(killed, spool / "content")
+    (spool / "destination").write_text(url)
+    written, held = (
+        sum(pyarrow.parquet.read_metadata(it).num_rows for it in killed.glob(pattern))
+        for pattern in ("ops/*/*.parquet", ".held/ops+*")
+    )
+    weed.output("upload", spool)
+    assert held and weed.value(url, "SELECT count(*) FROM ops") == written + held
+    assert not is_whole(weed, url)
 
 
 def test_every_command_takes_urls_of_every_kind(weed, tmp_path):
