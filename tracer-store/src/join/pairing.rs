@@ -179,11 +179,14 @@ impl Pairing {
         }
     }
 
-    /// Moves the offset to where the most of the next records fit a hit.
+    /// Moves the offset to where the most hits fit one of the next records. Hits are counted, and
+    /// not records, since in a run of launches every record fits some hit at any offset.
     fn vote(&mut self) {
-        // Where a record starts and stops fitting a hit, and what that does to the votes.
+        // Where a hit starts and stops fitting a record, and what that does to the votes.
         let mut edges = Vec::new();
-        for record in self.records.iter().take(VOTERS) {
+        for (index, record) in self.records.iter().take(VOTERS).enumerate() {
+            let mut earlier = self.records.range(..index).rev();
+            let rival = earlier.find(|it| it.class == record.class);
             let first = self
                 .hits
                 .partition_point(|hit| hit.until_ns < record.end_ns - MAX_SKEW_NS);
@@ -192,8 +195,10 @@ impl Pairing {
                 if high < -MAX_SKEW_NS {
                     break;
                 }
-                if hit.class == record.class {
-                    edges.extend([(low.max(-MAX_SKEW_NS), 1), (high.min(MAX_SKEW_NS), -1)]);
+                let low = rival.map_or(low, |rival| low.max(*offsets(hit, rival).end()));
+                let (low, high) = (low.max(-MAX_SKEW_NS), high.min(MAX_SKEW_NS));
+                if hit.class == record.class && low < high {
+                    edges.extend([(low, 1), (high, -1)]);
                 }
             }
         }
@@ -211,7 +216,13 @@ impl Pairing {
         if let Some((votes @ 1.., low, high)) = best {
             // Away from the edges, which the next calls may draw closer.
             let margin = ((high - low) / 2).min(VOTE_NS);
-            self.offset_ns = present_ns.clamp(low + margin, high - margin);
+            // But an offset that fits is never lowered: that moves calls towards their op's end,
+            // which may be close, and an unprobed call that passes it has the wrong op.
+            self.offset_ns = if present_ns > high {
+                high - margin
+            } else {
+                present_ns.max(low + margin)
+            };
             self.is_offset_learned |= votes >= QUORUM;
         }
         self.until_vote = self.records.len().min(VOTERS) / 2;

@@ -2,6 +2,7 @@
 
 mod calls;
 mod capture;
+mod clocks;
 mod drafts;
 mod edges;
 mod files;

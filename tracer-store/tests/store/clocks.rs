@@ -1,0 +1,99 @@
+//! The offset between CUPTI's clock and the probes', learned on slow calls and used on quick ones.
+
+use tracer_store::event::CallClass::Launch;
+use tracer_store::event::*;
+
+use crate::capture::{Capture, SECOND, execution};
+
+/// An op that has begun. Times are counted from its first call.
+struct Op<'a> {
+    capture: &'a mut Capture,
+    token: SpanToken,
+    zero_ns: i64,
+    skew_ns: i64,
+}
+
+impl<'a> Op<'a> {
+    fn open(capture: &'a mut Capture, name: &str, skew_ns: i64) -> Self {
+        Self {
+            token: capture.open(SpanKind::Op, name),
+            zero_ns: capture.tick(),
+            capture,
+            skew_ns,
+        }
+    }
+
+    fn hit(&mut self, at_ns: i64) {
+        let c = &mut *self.capture;
+        let hit = HostEvent::Call {
+            tid: c.tid,
+            time_ns: self.zero_ns + at_ns,
+            class: Launch,
+            name: c.names.intern("probed"),
+        };
+        c.join.host(hit, &c.names);
+    }
+
+    /// The call takes 200 ns.
+    fn record(&mut self, at_ns: i64) {
+        let start_ns = self.zero_ns + at_ns + self.skew_ns;
+        let call = ApiCall {
+            start_ns,
+            end_ns: start_ns + 200,
+            ..self.capture.unprobed_call(Launch)
+        };
+        self.capture.join.api(call);
+        self.capture.kernel("k", execution(&call));
+    }
+
+    fn close(self, at_ns: i64) {
+        let close = HostEvent::Close {
+            tid: self.capture.tid,
+            time_ns: self.zero_ns + at_ns,
+            token: self.token,
+            ending: Ending::Returned,
+        };
+        self.capture.join.host(close, &self.capture.names);
+    }
+}
+
+/// Calls that end soon after their hit and long before their op, and so fit many offsets.
+fn after_slow_calls(skew_ns: i64) -> Capture {
+    let mut c = Capture::new();
+    for _ in 0..100 {
+        let mut op = Op::open(&mut c, "slow", skew_ns);
+        op.hit(0);
+        op.record(700);
+        op.close(20_000);
+    }
+    c
+}
+
+#[test]
+fn launches_that_follow_within_a_microsecond_keep_their_own_hits() {
+    for skew_ns in [0, -3000] {
+        let mut c = after_slow_calls(skew_ns);
+        let mut op = Op::open(&mut c, "dense", skew_ns);
+        for pair_ns in (0..50).map(|pair| pair * 5000) {
+            op.hit(pair_ns);
+            op.record(pair_ns + 700);
+            op.hit(pair_ns + 1300);
+            op.record(pair_ns + 2700);
+        }
+        op.close(250_000);
+        c.wait(SECOND);
+        assert_eq!(c.finish(), [], "skew {skew_ns}");
+        assert_eq!(c.rows.calls.len(), 200, "skew {skew_ns}");
+    }
+}
+
+#[test]
+fn with_clocks_that_agree_an_unprobed_launch_at_an_ops_very_end_is_its_own() {
+    let mut c = after_slow_calls(0);
+    let mut op = Op::open(&mut c, "quick", 0);
+    op.record(0);
+    op.close(500);
+    c.wait(SECOND);
+    assert_eq!(c.finish(), []);
+    assert_eq!(c.kernel_ops().last(), Some(&"quick"));
+}
