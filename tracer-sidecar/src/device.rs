@@ -98,6 +98,7 @@ impl Device {
             return Ok(());
         }
         let since_ns = process::now_ns();
+        cupti::pause_at(since_ns);
         let note = self.leave();
         let header = self.session.channel.header();
         header

@@ -359,6 +359,28 @@ fn cupti_is_paused_and_restarted_by_order() {
 }
 
 #[test]
+fn work_that_is_launched_during_a_pause_is_no_loss() {
+    let mut job = Job::running(&[("SIMGPU_KERNEL_NS", "100000000000")]);
+    let mut capture = Capture::attach(job.pid);
+    job.tell("launch 4");
+    capture.sidecar.order(Orders::default());
+    // The pause waits 3 s for those four.
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    job.tell("launch 3");
+    let paused_ns = eventually(|| match capture.poll() {
+        State::Paused { since_ns } => Some(since_ns),
+        _ => None,
+    });
+    assert_eq!(capture.stop(), None);
+    let owed = capture.calls().filter(|it| it.start_ns < paused_ns).count();
+    assert!(owed >= 4);
+    assert_eq!(
+        capture.sidecar.take_losses(),
+        [("unfinished when the capture ended", owed as u64)]
+    );
+}
+
+#[test]
 fn a_hundred_captures_leave_launching_threads_and_an_idle_job_as_they_were() {
     thread::scope(|scope| {
         for threads in [4, 0] {

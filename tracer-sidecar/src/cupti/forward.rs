@@ -58,6 +58,13 @@ pub fn count_discarded() {
     count(Loss::BufferDiscarded, 1);
 }
 
+/// Work that is launched from this time on is owed to nobody.
+pub fn pause_at(time_ns: i64) {
+    if let Some(forwarder) = &mut *current() {
+        forwarder.pause_ns = time_ns;
+    }
+}
+
 /// From here on flushes are forced, and work without an end is held back.
 pub fn expect_unfinished() {
     if let Some(forwarder) = &mut *current() {
@@ -120,8 +127,10 @@ pub struct Forwarder {
     calls: FxHashMap<(u32, u32), u64>,
     /// The devices that have been sent.
     devices: Vec<u32>,
+    /// Each is zero until it has come.
     stop_ns: i64,
-    /// The newest correlation id of a call made before the collector said stop.
+    pause_ns: i64,
+    /// The newest correlation id of a call made before the stop or the pause.
     last_call: Option<u32>,
     /// The correlation ids of the work that a forced flush cut short.
     unfinished: Option<Vec<u32>>,
@@ -145,6 +154,7 @@ impl Forwarder {
             calls: calls.collect(),
             devices: Vec::new(),
             stop_ns: 0,
+            pause_ns: 0,
             last_call: None,
             unfinished: None,
         }
@@ -191,7 +201,8 @@ impl Forwarder {
         let index = *self.calls.get(&(kind, call.cbid))?;
         let [start_ns, end_ns] = self.unix_ns([call.start, call.end])?;
         let correlation_id = renumber(self.writer.header(), call.correlationId);
-        let is_in_time = self.stop_ns == 0 || (1..self.stop_ns).contains(&start_ns);
+        let is_before = |until_ns| until_ns == 0 || (1..until_ns).contains(&start_ns);
+        let is_in_time = is_before(self.stop_ns) && is_before(self.pause_ns);
         if is_in_time && !self.was_launched_in_time(correlation_id) {
             self.last_call = Some(correlation_id);
         }

@@ -16,6 +16,7 @@ use cudarc::cupti::sys::CUpti_ActivityKind as Kind;
 use self::api::{Api, CALL_KINDS, Flush};
 use self::buffers::POOL;
 use self::forward::Forwarder;
+pub use self::forward::pause_at;
 pub use self::library::{Library, cuda_is_initialised};
 use self::subscription::Subscription;
 use crate::process;
