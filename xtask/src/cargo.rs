@@ -13,7 +13,7 @@ use crate::command::Run;
 use crate::conda;
 
 /// One profile and one feature set for every task, so that DataFusion compiles once.
-pub const WORKSPACE: [&str; 2] = ["--release", "--workspace"];
+pub const WORKSPACE: [&str; 1] = ["--workspace"];
 
 pub fn command(checkout: &Checkout) -> Command {
     let mut cargo = checkout.command(env::var_os("CARGO").unwrap_or("cargo".into()));
@@ -41,7 +41,7 @@ pub fn systrace(checkout: &Checkout) -> Result<PathBuf> {
         .args(WORKSPACE)
         .args(["--bins", "--examples"])
         .run()?;
-    Ok(checkout.target.join("release/systrace"))
+    Ok(checkout.target.join("debug/systrace"))
 }
 
 /// Makes it safe to build in a target folder that another checkout used last.

@@ -1,0 +1,1 @@
+//! Timelines and flame graphs for other viewers.
