@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
-use crate::flaws::{self, Flaw};
+use tracer_store::losses::Loss;
+
 use crate::refusal::LFS_POINTER;
 
 /// TensorBoard's layout, `logs/run/plugins/profile/TIME/`, is the deepest.
@@ -32,17 +33,15 @@ pub struct Candidate {
 impl Candidate {
     /// Set if a trace should be here: a profiler that dies before its first write leaves an empty
     /// file, and a checkout without Git LFS a pointer.
-    pub fn stands_for_a_trace(&self) -> Option<Flaw> {
+    pub fn stands_for_a_trace(&self) -> Option<Loss> {
         let name = self.name.trim_end_matches(".gz").trim_end_matches(".zst");
         let endings = [".json", ".sqlite", ".xplane.pb", ".nsys-rep"];
         if self.is_named || self.bytes > 1024 || !endings.iter().any(|it| name.ends_with(it)) {
             return None;
         }
         match fs::read(&self.path).ok()? {
-            content if content.is_empty() => Some(flaws::EMPTY_FILE),
-            content => content
-                .starts_with(LFS_POINTER)
-                .then_some(flaws::LFS_POINTER),
+            content if content.is_empty() => Some(Loss::EmptyFile),
+            content => content.starts_with(LFS_POINTER).then_some(Loss::LfsPointer),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tracer_store::live::{Glance, Place};
+use tracer_join::live::{Glance, Place};
 
 use crate::printable;
 use crate::report::causes::remedy;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::{ObjectMeta, ObjectStoreExt};
 use tempfile::NamedTempFile;
-use tracer_store::{Manifest, Table, manifest, roster};
+use tracer_store::{Manifest, Table, manifest, registry};
 use walkdir::WalkDir;
 
 use crate::store::{PARALLEL, Store};
@@ -147,7 +147,7 @@ fn objects(store: &Store, name: &Path) -> Result<Objects> {
     };
     let mut objects: Objects = store.list("")?.into_iter().filter_map(within).collect();
     let traces = objects.keys().filter(|it| {
-        it.ends_with(manifest::FILE) || it.parent().is_some_and(|it| it.ends_with(roster::FOLDER))
+        it.ends_with(manifest::FILE) || it.parent().is_some_and(|it| it.ends_with(registry::FOLDER))
     });
     let traces: Vec<_> = traces.cloned().collect();
     if !objects.contains_key(&name.join(manifest::FILE)) {

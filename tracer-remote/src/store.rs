@@ -10,7 +10,7 @@ use object_store::aws::AmazonS3;
 use object_store::path::Path as Key;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 use tokio::runtime::{Builder, Runtime};
-use tracer_store::roster::{self, Entry};
+use tracer_store::registry::{self, Entry};
 
 use crate::location::{Service, Url};
 use crate::settings;
@@ -58,7 +58,7 @@ impl Store {
     }
 
     async fn fetch_writers(&self) -> Result<Vec<Entry>> {
-        let listed = self.client.list(Some(&self.key(roster::FOLDER)?));
+        let listed = self.client.list(Some(&self.key(registry::FOLDER)?));
         let entries = listed.map(async |it| {
             let json = self.client.get(&it?.location).await?.bytes().await?;
             Ok(Entry::parse(&json))

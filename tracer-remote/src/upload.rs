@@ -11,7 +11,7 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use futures::{StreamExt, stream};
 use object_store::{ObjectStoreExt, WriteMultipart};
-use tracer_store::roster::{self, Entry};
+use tracer_store::registry::{self, Entry};
 use tracer_store::{Manifest, manifest};
 use walkdir::WalkDir;
 
@@ -51,7 +51,7 @@ impl Upload {
             .filter(is_new)
             .map(|(name, version)| (name.clone(), *version));
         let (entries, parts): (Vec<_>, Vec<_>) =
-            new.partition(|it| it.0.starts_with(roster::FOLDER));
+            new.partition(|it| it.0.starts_with(registry::FOLDER));
         for (name, version) in &entries {
             if let Ok(json) = fs::read(self.folder.join(name))
                 && !Entry::parse(&json).complete

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use tracer_common::sidecar::{Loss, Phase, order};
+use tracer_common::sidecar::{Dropped, Phase, order};
 
 use crate::cupti::rivals::{self, GAVE_WAY, Watch};
 use crate::cupti::{self, Arrival, Collection, RIVAL_NOTE};
@@ -93,7 +93,7 @@ impl Device {
         }
         // After an exec, the first program's start stands.
         if follows_exec {
-            header.count_loss(Loss::Exec, 1);
+            header.count_loss(Dropped::Exec, 1);
         } else {
             header.live_since_ns.store(process::now_ns(), Relaxed);
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use tracer_common::sidecar::record::{MAX_TEXT_BYTES, Name, Record, Tag};
-use tracer_common::sidecar::{Header, Loss};
+use tracer_common::sidecar::{Dropped, Header};
 
 use crate::channel::Channel;
 
@@ -71,7 +71,7 @@ impl Writer {
             .ring()
             .push(&[&[bytemuck::cast(tag)], fixed, text]);
         if !fits {
-            self.header().count_loss(Loss::RingFull, 1);
+            self.header().count_loss(Dropped::RingFull, 1);
         }
         fits
     }

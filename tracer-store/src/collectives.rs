@@ -67,7 +67,7 @@ pub enum Backend {
 }
 
 impl Backend {
-    pub(crate) fn of_span(name: &str) -> Option<(Self, Operation)> {
+    pub fn of_span(name: &str) -> Option<(Self, Operation)> {
         let (prefix, rest) = name.split_once(':')?;
         let backend = match prefix {
             "c10d" => Self::C10d,

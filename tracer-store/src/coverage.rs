@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::rows::{SourceRow, Tier};
 
 /// The time of something that has not happened yet.
-pub(crate) const NEVER: i64 = i64::MAX;
+pub const NEVER: i64 = i64::MAX;
 
 /// Where events come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +42,7 @@ impl Source {
         Source::Nvml,
     ];
     /// Those of the system that are kept only while ops are.
-    pub(crate) const WITH_OPS: [Source; 5] = [
+    pub const WITH_OPS: [Source; 5] = [
         Source::ThreadStates,
         Source::Gc,
         Source::Gil,
@@ -70,7 +70,7 @@ impl Source {
 /// The capture's window, and the intervals in which each source was live.
 #[derive(Clone, Debug)]
 pub struct Coverage {
-    pub(crate) window: Range<i64>,
+    pub window: Range<i64>,
     live: [Vec<Range<i64>>; SOURCES],
     notes: [Vec<String>; SOURCES],
     /// What served [`Source::Ops`], each from the time given.
@@ -78,7 +78,7 @@ pub struct Coverage {
     /// The times of which each source's rows are kept, if not all.
     selected: [Option<Vec<Range<i64>>>; SOURCES],
     /// By the start of an interval of CUPTI: when the device had done the work from before it.
-    pub(crate) drained: BTreeMap<i64, i64>,
+    pub drained: BTreeMap<i64, i64>,
 }
 
 impl Default for Coverage {
@@ -150,25 +150,25 @@ impl Coverage {
     }
 
     /// Whether `source` was live all the way from `start_ns` to `end_ns`.
-    pub(crate) fn covers(&self, source: Source, start_ns: i64, end_ns: i64) -> bool {
+    pub fn covers(&self, source: Source, start_ns: i64, end_ns: i64) -> bool {
         self.latest(source, start_ns)
             .is_some_and(|live| end_ns <= live.end)
     }
 
     /// If `source` was live at `time_ns`, since when. One that was never announced always was.
-    pub(crate) fn live_since(&self, source: Source, time_ns: i64) -> Option<i64> {
+    pub fn live_since(&self, source: Source, time_ns: i64) -> Option<i64> {
         match self.latest(source, time_ns) {
             Some(live) => (time_ns <= live.end).then_some(live.start),
             None => self.intervals(source).is_empty().then_some(0),
         }
     }
 
-    pub(crate) fn intervals(&self, source: Source) -> &[Range<i64>] {
+    pub fn intervals(&self, source: Source) -> &[Range<i64>] {
         &self.live[source as usize]
     }
 
     /// The intervals in which all that happened was seen.
-    pub(crate) fn watched(&self, source: Source) -> impl Iterator<Item = Range<i64>> {
+    pub fn watched(&self, source: Source) -> impl Iterator<Item = Range<i64>> {
         self.intervals(source).iter().map(move |live| {
             let drained = self.drained.get(&live.start);
             let drained = drained.filter(|_| source == Source::Cupti);
@@ -177,7 +177,7 @@ impl Coverage {
     }
 
     /// Limits the rows of `source` to `times`, which are in order and apart.
-    pub(crate) fn select(&mut self, source: Source, times: Vec<Range<i64>>) {
+    pub fn select(&mut self, source: Source, times: Vec<Range<i64>>) {
         self.selected[source as usize] = Some(times);
     }
 
@@ -188,7 +188,7 @@ impl Coverage {
     }
 
     /// The part of the window from `source`'s first start to its last end.
-    pub(crate) fn extent(&self, source: Source) -> Range<i64> {
+    pub fn extent(&self, source: Source) -> Range<i64> {
         match &self.live[source as usize][..] {
             [] => self.window.clone(),
             live => self.clip(&(live[0].start..live[live.len() - 1].end)),

@@ -15,7 +15,7 @@ use rustix::fs::{self, AtFlags, CWD, Dir, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 
 use crate::Error;
-use crate::roster::random_tag;
+use crate::registry::random_tag;
 
 const MAX_LINKS: u32 = 40;
 const NO_LINK: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);

@@ -62,7 +62,7 @@ impl Manifest {
         }
         let mut manifest: Self = serde_json::from_slice(&bytes)
             .map_err(|cause| not_a_trace(&format!("its manifest.json is damaged ({cause})")))?;
-        manifest.complete &= crate::roster::read(trace)?.iter().all(|it| it.complete);
+        manifest.complete &= crate::registry::read(trace)?.iter().all(|it| it.complete);
         Ok(manifest)
     }
 

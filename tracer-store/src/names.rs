@@ -14,7 +14,7 @@ const ROOM_BYTES: usize = 8 << 20;
 /// A shorter name counts as this, which bounds what is spent on names besides their text.
 const LEAST_BYTES: usize = 12;
 /// In a table of the default size, with its reserve and [`OVERFLOW`].
-pub(crate) const MAX_NAMES: usize = ROOM_BYTES / 4 * 5 / LEAST_BYTES + 2;
+pub const MAX_NAMES: usize = ROOM_BYTES / 4 * 5 / LEAST_BYTES + 2;
 /// With this many names of one pattern in the reserve, the job is numbering them.
 const MAX_PER_PATTERN: u16 = 1024;
 

@@ -2,10 +2,10 @@
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::collectives::{Backend, CollectiveRow, Operation};
 use crate::event::{Allocation, CallClass, Kernel, NameId, SpanKind, Tid, Transfer, TransferKind};
-pub use crate::inputs::Inputs;
 use crate::system::{StallCause, State, SystemEvent};
 
 /// Takes rows. Their order is free, but rows in order of time take the least room.
@@ -49,6 +49,46 @@ pub struct OpRow {
     pub dur_ns: Option<i64>,
     pub status: Status,
     pub inputs: Option<Arc<Inputs>>,
+}
+
+/// The `input_shapes`, `input_dtypes` and `flops` of an op. Equal ones are mostly shared.
+#[derive(Debug)]
+pub struct Inputs {
+    pub shapes: Option<String>,
+    pub dtypes: Option<String>,
+    pub flops: Option<i64>,
+    /// The text of all descriptions that exist.
+    live_bytes: Arc<AtomicUsize>,
+}
+
+impl Inputs {
+    /// Its text counts in `live_bytes` until it is dropped.
+    pub fn new(
+        shapes: Option<String>,
+        dtypes: Option<String>,
+        flops: Option<i64>,
+        live_bytes: &Arc<AtomicUsize>,
+    ) -> Self {
+        let inputs = Self {
+            shapes,
+            dtypes,
+            flops,
+            live_bytes: Arc::clone(live_bytes),
+        };
+        live_bytes.fetch_add(inputs.bytes(), Relaxed);
+        inputs
+    }
+
+    pub fn bytes(&self) -> usize {
+        let texts = self.shapes.iter().chain(&self.dtypes);
+        texts.map(String::capacity).sum()
+    }
+}
+
+impl Drop for Inputs {
+    fn drop(&mut self) {
+        self.live_bytes.fetch_sub(self.bytes(), Relaxed);
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

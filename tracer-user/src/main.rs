@@ -13,7 +13,7 @@ use crate::cli::{Cli, Command};
 use crate::commands::exit::{BAD_USAGE, conclude, fail};
 
 fn main() -> ExitCode {
-    tracer_store::demangle::use_helper();
+    tracer_join::demangle::use_helper();
     let command = match Cli::try_parse() {
         Ok(cli) => cli.into_command(),
         Err(error) if error.to_string().starts_with("error:") => {

@@ -14,6 +14,7 @@ use std::time::SystemTime;
 use gpu::{Capture, PROGRAMS, command};
 use rig::{Job, eventually};
 use tracer_store::event::{CallClass, DeviceEvent, TransferKind};
+use tracer_store::losses::Loss;
 use tracer_user::sidecar::{Orders, Sidecar, State};
 
 #[test]
@@ -153,11 +154,7 @@ fn cupti_waits_for_cuda_and_starts_on_our_own_thread() {
 fn stopping_waits_for_launched_work_and_counts_what_takes_too_long() {
     for (kernel_ns, kernels, losses) in [
         ("50000000", 4, vec![]),
-        (
-            "100000000000",
-            0,
-            vec![("unfinished when the capture ended", 4)],
-        ),
+        ("100000000000", 0, vec![(Loss::Unfinished, 4)]),
     ] {
         let mut job = Job::running(&[("SIMGPU_KERNEL_NS", kernel_ns)]);
         let mut capture = Capture::attach(job.pid);
@@ -362,10 +359,7 @@ fn a_cupti_that_cannot_be_refused_a_buffer_has_each_record_read() {
     job.tell("replay-again 699");
     assert_eq!(capture.stop(), None);
     assert!(job.ask("buffers_requested") > 256);
-    assert_eq!(
-        capture.sidecar.take_losses(),
-        [("unfinished when the capture ended", KERNELS)]
-    );
+    assert_eq!(capture.sidecar.take_losses(), [(Loss::Unfinished, KERNELS)]);
 }
 
 #[test]
@@ -420,7 +414,7 @@ fn what_is_recorded_and_what_is_counted_add_up() {
     let losses = capture.sidecar.take_losses();
     assert_eq!(
         losses.iter().map(|loss| loss.0).collect::<Vec<_>>(),
-        ["ring full", "dropped by CUPTI"]
+        [Loss::CuptiFull, Loss::DroppedByCupti]
     );
     let recorded = (capture.kernels().count() + capture.calls().count()) as u64;
     assert_eq!(recorded + losses[0].1 + losses[1].1, 2 * 400_000);
@@ -504,7 +498,7 @@ fn work_that_is_launched_during_a_pause_is_no_loss() {
     assert!(owed >= 4);
     assert_eq!(
         capture.sidecar.take_losses(),
-        [("unfinished when the capture ended", owed as u64)]
+        [(Loss::Unfinished, owed as u64)]
     );
 }
 

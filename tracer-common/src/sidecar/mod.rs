@@ -82,8 +82,8 @@ pub struct Header {
     /// Set once `torch_note` says why the sidecar cannot see PyTorch.
     torch_refused: AtomicU32,
     torch_note: [AtomicU8; NOTE_BYTES],
-    /// Running totals, indexed by [`Loss`].
-    pub losses: [AtomicU64; Loss::ALL.len()],
+    /// Running totals, indexed by [`Dropped`].
+    pub losses: [AtomicU64; Dropped::COUNT],
     note: [AtomicU8; NOTE_BYTES],
 }
 
@@ -161,7 +161,7 @@ impl Header {
         read_note(&self.note)
     }
 
-    pub fn count_loss(&self, loss: Loss, count: u64) {
+    pub fn count_loss(&self, loss: Dropped, count: u64) {
         self.losses[loss as usize].fetch_add(count, Ordering::Relaxed);
     }
 }
@@ -199,34 +199,15 @@ impl Phase {
 
 /// The ways in which a record can fail to reach the ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Loss {
+pub enum Dropped {
     RingFull,
-    DroppedByCupti,
+    ByCupti,
     InvalidRecord,
     UnknownClock,
     Unfinished,
     Exec,
 }
 
-impl Loss {
-    pub const ALL: [Self; 6] = [
-        Self::RingFull,
-        Self::DroppedByCupti,
-        Self::InvalidRecord,
-        Self::UnknownClock,
-        Self::Unfinished,
-        Self::Exec,
-    ];
-
-    /// The text in the `losses` table.
-    pub fn reason(self) -> &'static str {
-        match self {
-            Self::RingFull => "ring full",
-            Self::DroppedByCupti => "dropped by CUPTI",
-            Self::InvalidRecord => "buffer cut short by an invalid record",
-            Self::UnknownClock => "timed by an unknown clock",
-            Self::Unfinished => "unfinished when the capture ended",
-            Self::Exec => "exec while CUPTI held records",
-        }
-    }
+impl Dropped {
+    pub const COUNT: usize = Self::Exec as usize + 1;
 }

@@ -6,11 +6,11 @@ use std::sync::Mutex;
 
 use anyhow::Result;
 use serde_json::Value as Json;
+use tracer_store::losses::Loss;
 use tracer_store::rows::{Label, Status};
 use tracer_store::{Source, Table};
 
 use super::{Reader, Span};
-use crate::flaws;
 use crate::json::Value;
 use crate::spool::{Capture, Listed, Process};
 
@@ -44,7 +44,7 @@ impl Reader {
         self.spool.trusts_early_times = true;
         if metadata["complete"] == false {
             let detail = || "the exported trace was incomplete".to_owned();
-            self.spool.flaws.note(flaws::TRUNCATED, detail);
+            self.spool.flaws.note(Loss::Truncated, detail);
         }
         let rows = |table| metadata[table].as_array().into_iter().flatten();
         let text = |value: &Json| value.as_str().map(str::to_owned);
@@ -79,7 +79,8 @@ impl Reader {
             }
         }
         for row in rows("losses") {
-            if let Some(loss) = word(&row["source"]).zip(word(&row["reason"])) {
+            if let Some((source, reason)) = row["source"].as_str().zip(row["reason"].as_str()) {
+                let loss = Loss::from_stored(source, reason);
                 let count = row["count"].as_u64().unwrap_or(0);
                 self.capture_of(row).losses.add(loss, count);
             }
@@ -93,7 +94,7 @@ impl Reader {
             .into_iter()
             .find(|it| batch["table"] == it.name());
         let Some((table, rows)) = table.zip(batch["rows"].as_array()) else {
-            self.spool.flaws.add(flaws::DAMAGED, 1);
+            self.spool.flaws.add(Loss::Damaged, 1);
             return Ok(());
         };
         let slot = self.tracks.slot(batch["rank"].as_i64().unwrap_or(0) as i32);
@@ -128,7 +129,7 @@ impl Reader {
 
 fn times(row: &Json) -> Option<Range<i64>> {
     let times = row["start_ns"].as_i64()?..row["end_ns"].as_i64()?;
-    tracer_store::join::is_interval(times.start, times.end).then_some(times)
+    tracer_join::is_interval(times.start, times.end).then_some(times)
 }
 
 /// The writer takes these few words as constants, so each is kept for good.

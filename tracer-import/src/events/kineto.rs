@@ -8,11 +8,11 @@ use rustc_hash::FxBuildHasher;
 use serde_json::Value as Json;
 use tracer_store::collectives::{Detail, Operation, element_bytes};
 use tracer_store::event::{Device, SpanKind, TransferKind, UNKNOWN};
+use tracer_store::losses::Loss;
 use tracer_store::rows::{Label, Origin};
 
 use super::lexicon::Name;
 use super::{Reader, Span, ascend};
-use crate::flaws;
 use crate::json::{Args, Event, Value, triple};
 use crate::ranks::Seat;
 use crate::spool::{
@@ -82,7 +82,7 @@ impl Reader {
             Category::Call => self.call(span, name),
             Category::Kernel => self.work(span, Task::Kernel(name.id, geometry(&event.args))),
             Category::Range => {
-                self.spool.flaws.add(flaws::UNTIMED, 1);
+                self.spool.flaws.add(Loss::Untimed, 1);
                 self.work(span, Task::Kernel(name.id, geometry(&event.args)))
             }
             Category::Copy => self.work(span, copy(name.copy_kind)),
@@ -210,7 +210,7 @@ impl Reader {
         }
         let is_mixed = processes.iter().any(|it| it.launchers.len() > 1);
         let is_pytorch = self.spool.tool == "pytorch";
-        (self.spool.flaws).add(flaws::MIXED, (is_mixed && is_pytorch).into());
+        (self.spool.flaws).add(Loss::Mixed, (is_mixed && is_pytorch).into());
     }
 
     pub(super) fn kineto_member(&mut self, key: &[u8], value: Value<'_>) {

@@ -2,8 +2,8 @@
 
 use rustc_hash::FxHashMap;
 use tracer_store::event::{CallClass, NameId, SpanKind, TransferKind};
+use tracer_store::losses::Loss;
 
-use crate::flaws;
 use crate::json::Value;
 use crate::naming;
 use crate::spool::Spool;
@@ -36,7 +36,7 @@ impl Lexicon {
     pub fn get(&mut self, spelling: Value<'_>, spool: &mut Spool) -> Name {
         let known = self.known.get(spelling.0).copied();
         let name = known.unwrap_or_else(|| self.learn(spelling, spool));
-        spool.flaws.add(flaws::BAD_NAME, name.is_repaired.into());
+        spool.flaws.add(Loss::BadName, name.is_repaired.into());
         name
     }
 

@@ -13,12 +13,13 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use rustc_hash::FxHashMap;
 use tracer_store::event::{NameId, SpanKind};
+use tracer_store::losses::Loss;
 use tracer_store::rows::Status;
 
 pub use self::export::word;
 use self::lexicon::{Lexicon, Name};
 use self::tracks::{Place, Track, Tracks};
-use crate::flaws::{self, Flaws};
+use crate::flaws::Flaws;
 use crate::json::{self, Event, Nanos, Value, Visitor};
 use crate::naming;
 use crate::refusal::NoTrace;
@@ -183,7 +184,7 @@ impl Reader {
     fn end(&mut self, event: &Event<'_>) -> Result<()> {
         let Track { pid, tid, .. } = self.tracks.of(event);
         let Some(begun) = self.begun.get_mut(&(pid, tid)).and_then(Vec::pop) else {
-            self.spool.flaws.add(flaws::UNMATCHED_END, 1);
+            self.spool.flaws.add(Loss::UnmatchedEnd, 1);
             return Ok(());
         };
         self.begun_count -= 1;
@@ -250,7 +251,7 @@ impl Reader {
             true => (&mut self.spool.flaws, kind),
             false => (&mut self.uncategorised, event.name),
         };
-        flaws.note(flaws::UNKNOWN_EVENT, || {
+        flaws.note(Loss::UnknownEvent, || {
             format!("such as \"{:.60}\"", example.text().0)
         });
         self.strange_spans += 1;

@@ -3,6 +3,7 @@
 
 use anyhow::Result;
 use tracer_store::event::{CallClass, Device, SpanKind, TransferKind, UNKNOWN};
+use tracer_store::losses::Loss;
 use tracer_store::rows::Origin;
 
 use super::lexicon::Name;
@@ -20,9 +21,7 @@ impl Reader {
         if CAPPED_SPANS.contains(&self.xla_spans) {
             let detail =
                 "the profiler keeps a million events; raise TF_PROFILER_TRACE_VIEWER_MAX_EVENTS";
-            self.spool
-                .flaws
-                .note(crate::flaws::TRUNCATED, || detail.to_owned());
+            self.spool.flaws.note(Loss::Truncated, || detail.to_owned());
         }
     }
 

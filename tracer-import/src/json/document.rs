@@ -2,10 +2,12 @@
 
 use anyhow::{Result, bail};
 
+use tracer_store::losses::Loss;
+
 use super::event::Event;
 use super::scanner::{MAX_DEPTH, Scanned, Scanner, Stop};
 use super::value::Value;
-use crate::flaws::{self, Flaws};
+use crate::flaws::Flaws;
 use crate::refusal::NoTrace;
 use crate::stream::Stream;
 
@@ -39,13 +41,13 @@ pub fn read(stream: &mut Stream<'_>, visitor: &mut impl Visitor) -> Result<()> {
     if is_whole && document.scan(|scanner| scanner.peek())?.is_ok() {
         let at = document.stream.position();
         let detail = || format!("it starts at byte {at}");
-        document.visitor.flaws().note(flaws::TRAILING, detail);
+        document.visitor.flaws().note(Loss::Trailing, detail);
     }
     // A compressed file's checksum comes last.
     stream.skip_to_end()?;
     if !is_whole || stream.is_cut_short() {
         let detail = || format!("it ends at byte {}", stream.position());
-        visitor.flaws().note(flaws::TRUNCATED, detail);
+        visitor.flaws().note(Loss::Truncated, detail);
     }
     Ok(())
 }
@@ -165,7 +167,7 @@ impl<V: Visitor> Document<'_, '_, V> {
                 break (start, Err(stop));
             }
             if std::mem::take(&mut scanner.met_raw_quote) {
-                self.visitor.flaws().add(flaws::RAW_QUOTE, 1);
+                self.visitor.flaws().add(Loss::RawQuote, 1);
             }
             if event.ph.is_present() {
                 self.events += 1;
@@ -204,7 +206,7 @@ impl<V: Visitor> Document<'_, '_, V> {
 
     fn note_damage(&mut self, at: u64) {
         let detail = || format!("the first is at byte {at}");
-        self.visitor.flaws().note(flaws::DAMAGED, detail);
+        self.visitor.flaws().note(Loss::Damaged, detail);
     }
 
     /// Moves past the first byte that `is_last` accepts, which may look at what follows it.

@@ -10,12 +10,12 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use rustc_hash::FxHashMap;
 use tracer_store::event::{CallClass, NameId, TransferKind, UNKNOWN};
+use tracer_store::losses::Loss;
 use tracer_store::rows::{Origin, Status};
 
 use self::about::{local_id, process_of};
 use self::database::{Database, Row};
 pub use self::report::{export, is_report};
-use crate::flaws;
 use crate::naming;
 use crate::refusal::NoTrace;
 use crate::spool::{
@@ -129,7 +129,7 @@ impl Reader<'_> {
     /// Unless it is asked for their nodes, Nsight Systems times graphs only as a whole.
     fn graphs(&mut self) -> Result<()> {
         self.work(GRAPHS, &[], |reader, row| {
-            reader.spool.flaws.add(flaws::WHOLE_GRAPH, 1);
+            reader.spool.flaws.add(Loss::WholeGraph, 1);
             let name = format!("(graph {})", row.integer(6).unwrap_or(0));
             let name = reader.spool.names.intern(&name);
             Ok(Task::Kernel(name, Geometry::UNKNOWN))
@@ -265,7 +265,7 @@ impl Reader<'_> {
         let slot = self.slots.get(&process_of(row.integer(2).unwrap_or(0)));
         self.spool
             .flaws
-            .add(flaws::IDLE_PROCESS, slot.is_none().into());
+            .add(Loss::IdleProcess, slot.is_none().into());
         slot.copied()
     }
 
@@ -279,7 +279,7 @@ impl Reader<'_> {
 
     fn text(&mut self, bytes: &[u8]) -> String {
         let is_invalid = str::from_utf8(bytes).is_err();
-        self.spool.flaws.add(flaws::BAD_NAME, is_invalid.into());
+        self.spool.flaws.add(Loss::BadName, is_invalid.into());
         String::from_utf8_lossy(bytes).into_owned()
     }
 }

@@ -12,6 +12,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use tracer_store::event::UNKNOWN;
+use tracer_store::losses::Loss;
 use tracer_store::names::Names;
 
 pub use self::busyness::Usual;
@@ -22,7 +23,7 @@ pub use self::records::{
 };
 pub use self::shapes::{Arguments, Flops, Shapes};
 pub use self::sorter::{Merge, Record, Sorter};
-use crate::flaws::{self, Flaws};
+use crate::flaws::Flaws;
 
 const NAME_BYTES: usize = 192 << 20;
 /// The year 2116. Later times are garbage, and sums of earlier ones cannot overflow.
@@ -142,7 +143,7 @@ impl Spool {
                 if start_ns < known.get().start {
                     known.insert(start_ns..end_ns);
                 }
-                self.flaws.add(flaws::REPEATED_STEP, 1);
+                self.flaws.add(Loss::RepeatedStep, 1);
             }
         }
     }
@@ -151,7 +152,7 @@ impl Spool {
     #[inline]
     fn admit(&mut self, slot: Slot, start_ns: i64, end_ns: i64) -> Option<&mut Process> {
         if !(-MAX_TIME_NS / 2 < start_ns && start_ns <= end_ns && end_ns < MAX_TIME_NS) {
-            self.flaws.add(flaws::INVALID_TIME, 1);
+            self.flaws.add(Loss::InvalidTime, 1);
             return None;
         }
         let process = self.process(slot);

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use serde_json::Value;
+use tracer_join::Described;
+use tracer_join::count_flops;
+use tracer_store::Input;
 use tracer_store::collectives::Detail;
-use tracer_store::join::Described;
+use tracer_store::losses::Loss;
 use tracer_store::rows::Inputs;
-use tracer_store::{Input, count_flops};
-
-use crate::flaws::{self, Flaw};
 
 const MAX_BYTES: usize = 128 << 20;
 /// What an entry takes, besides its texts.
@@ -58,7 +58,7 @@ impl Shapes {
         &mut self,
         spelling: &[&[u8]],
         parse: impl FnOnce() -> Option<Arguments>,
-    ) -> Result<u32, Flaw> {
+    ) -> Result<u32, Loss> {
         self.key.clear();
         for piece in spelling {
             self.key.extend_from_slice(piece);
@@ -68,11 +68,11 @@ impl Shapes {
             return Ok(number);
         }
         if self.bytes > MAX_BYTES {
-            return Err(flaws::TOO_MANY_SHAPES);
+            return Err(Loss::TooManyShapes);
         }
         let number = self.described.len() as u32;
         self.described
-            .push(describe(&parse().ok_or(flaws::BAD_SHAPES)?));
+            .push(describe(&parse().ok_or(Loss::BadShapes)?));
         self.numbers.insert(self.key[..].into(), number);
         self.bytes += ENTRY_BYTES + 3 * self.key.len();
         Ok(number)
@@ -91,7 +91,7 @@ fn describe(arguments: &Arguments) -> Described {
     let text = |list: &Value| list.is_array().then(|| spaced(list));
     let with = |flops| {
         let (shapes, dtypes) = (text(&arguments.dims), text(&arguments.types));
-        Arc::new(Inputs::new(shapes, dtypes, flops))
+        Arc::new(Inputs::new(shapes, dtypes, flops, &Arc::default()))
     };
     let outermost = with(flops);
     Described {

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use rustc_hash::FxHashSet;
+use tracer_join::Timetable;
 use tracer_store::Source;
 use tracer_store::coverage::Coverage;
-use tracer_store::join::Timetable;
 use tracer_store::rows::{self, StepRow, StepSource};
 
 use super::clock::Clock;

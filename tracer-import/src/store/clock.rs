@@ -1,6 +1,6 @@
 //! Turns a file's times into a trace's.
 
-use tracer_store::join::is_interval;
+use tracer_join::is_interval;
 
 use crate::spool::{Extent, Process, Spool};
 

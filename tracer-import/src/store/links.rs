@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use bytemuck::{Pod, Zeroable};
+use tracer_join::Launch;
 use tracer_store::event::NameId;
-use tracer_store::join::Launch;
 use tracer_store::rows::{Attribution, Label, Serial};
 
 use crate::spool::{Merge, Record, label};

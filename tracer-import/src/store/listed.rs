@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use tracer_join::is_interval;
 use tracer_store::collectives::{CollectiveRow, Detail};
-use tracer_store::join::is_interval;
 use tracer_store::names::Names;
 use tracer_store::rows::{Label, Serial, Sink, StepSource, SystemRow};
 use tracer_store::system::{Counter, Sample, Stall, SystemEvent, Thread, ThreadState};

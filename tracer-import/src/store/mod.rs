@@ -13,12 +13,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+use tracer_store::losses::Loss;
 use tracer_store::writer::{Attempt, Writer};
 use tracer_store::{Folder, Progress};
 
 pub use self::clock::{Clock, EPOCH_LIKE_NS};
 use self::rank::{Rank, Records};
-use crate::flaws::{self, Flaws};
+use crate::flaws::Flaws;
 use crate::spool::{Process, Spool, Usual};
 
 pub struct Store<'a> {
@@ -60,7 +61,7 @@ impl<'a> Store<'a> {
     ) -> Result<Flaws> {
         let (clock, total) = (Clock::of(&spool), spool.len());
         let replaced = spool.names.take_replaced();
-        spool.flaws.add(flaws::TOO_MANY_NAMES, replaced);
+        spool.flaws.add(Loss::TooManyNames, replaced);
         let (hosts, memory) = (spool.hosts.finish()?, spool.memory.finish()?);
         let (work, listed) = (spool.work.finish()?, spool.listed.finish()?);
         let mut records = Records {
@@ -87,8 +88,8 @@ impl<'a> Store<'a> {
             std::mem::swap(writer.names(), &mut spool.names);
             let mut rank = Rank::new(slot, process, clock, &mut writer);
             rank.replay(&mut records, &spool.shapes, cycles.usual, self.trace)?;
-            flaws.add(flaws::INVALID_TIME, rank.invalid);
-            flaws.add(flaws::OVERLONG, rank.overlong);
+            flaws.add(Loss::InvalidTime, rank.invalid);
+            flaws.add(Loss::Overlong, rank.overlong);
             self.unlaunched += rank.unlaunched.iter().sum::<u64>();
             let counts = rank.finish(&flaws)?;
             cycles.add(process, &attempt, writer.next_attempt(), counts);

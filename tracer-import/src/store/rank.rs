@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::path::Path;
 
 use anyhow::Result;
+use tracer_join::{Launch, Replay, StepFinder, Timetable, WholeCall, WholeSpan};
 use tracer_store::coverage::Coverage;
 use tracer_store::event::{Execution, Kernel, NameId, Tid, Transfer, UNKNOWN};
-use tracer_store::join::{Launch, Replay, StepFinder, Timetable, WholeCall, WholeSpan};
-use tracer_store::losses::{COPY_WITHOUT_CALL, KERNEL_WITHOUT_CALL};
+use tracer_store::losses::Loss;
 use tracer_store::rows::Status;
 use tracer_store::writer::Writer;
 use tracer_store::{Allocation, Progress};
@@ -168,7 +168,7 @@ impl<'a> Rank<'a> {
 
     pub fn finish(self, flaws: &Flaws) -> Result<Progress> {
         let exported = self.process.capture.iter().flat_map(|it| it.losses.iter());
-        let unlaunched = [KERNEL_WITHOUT_CALL, COPY_WITHOUT_CALL];
+        let unlaunched = [Loss::KernelWithoutCall, Loss::CopyWithoutCall];
         let exported = exported.filter(|(loss, _)| !unlaunched.contains(loss));
         let unlaunched = unlaunched.into_iter().zip(self.unlaunched);
         for (loss, count) in flaws.losses().chain(exported).chain(unlaunched) {

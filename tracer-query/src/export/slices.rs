@@ -86,7 +86,7 @@ impl Decode for Slices {
         let names = columns.text("name");
         let shown = |name: Option<&str>| {
             let name = name.unwrap_or_default();
-            tracer_store::demangle::demangle(name).unwrap_or_else(|| name.to_owned())
+            tracer_join::demangle::demangle(name).unwrap_or_else(|| name.to_owned())
         };
         Self {
             table: columns.table,

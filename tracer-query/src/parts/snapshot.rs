@@ -12,7 +12,7 @@ use std::{fmt, fs};
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracer_store::Table;
-use tracer_store::roster::{self, Entry};
+use tracer_store::registry::{self, Entry};
 use tracer_store::schema::RANK;
 
 use super::EXTENSION;
@@ -81,7 +81,7 @@ impl Snapshot {
 
 /// Goes rank by rank, so that little time passes between the tables of each.
 fn list_growing(trace: &Path) -> Result<BTreeMap<usize, Vec<Part>>> {
-    let is_written = roster::read(trace)?.iter().any(Entry::is_running);
+    let is_written = registry::read(trace)?.iter().any(Entry::is_running);
     let mut spare_files = if is_written { spare_files() } else { 0 };
     let mut tables = Table::ALL;
     tables.sort_by_key(|&it| turn(it));

@@ -76,7 +76,7 @@ const PLAIN_WORDS: [&str; 18] = [
 pub(super) fn kernel_type(name: &str) -> KernelType {
     let lower = name.to_ascii_lowercase();
     let starts = |words: &[&str]| words.iter().any(|word| lower.starts_with(word));
-    if tracer_store::communication::backend_of(name).is_some() {
+    if tracer_join::communication::backend_of(name).is_some() {
         KernelType::Communication
     } else if starts(&["memcpy", "memset", "dma", "__amd_rocclr_"]) {
         KernelType::Memory

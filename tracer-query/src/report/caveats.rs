@@ -1,43 +1,41 @@
 //! What a trace lacks, in sentences that go beside the figures that it affects.
 
-use tracer_store::losses::{COPY_WITHOUT_CALL, KERNEL_WITHOUT_CALL};
+use tracer_store::losses::{self, Doubt};
 
 use super::model::{Loss, Report};
-use crate::summary::may_hide_work;
 use crate::summary::units::count;
 
 impl Loss {
+    fn kind(&self) -> losses::Loss {
+        losses::Loss::from_stored(&self.source, &self.reason)
+    }
+
     fn is_unlinked(&self) -> bool {
-        [KERNEL_WITHOUT_CALL, COPY_WITHOUT_CALL].contains(&(&self.source, &self.reason))
+        self.kind().doubts(Doubt::Links)
     }
 
     fn hides_work(&self) -> bool {
-        may_hide_work(&self.source, &self.reason)
-            || self.is_open_ended()
-            || self.is_of_import(&["damaged JSON", "invalid time"])
+        self.kind().doubts(Doubt::DeviceTime)
     }
 
-    /// Whether one such loss may stand for any amount of work.
     pub(super) fn is_open_ended(&self) -> bool {
-        self.is_of_import(&["file cut short", "graph traced without its kernels"])
-            || self.reason == "buffer cut short by an invalid record"
+        self.kind().is_open_ended()
     }
 
     /// Why no time of the device can be believed, and what to do, if this loss has that effect.
     pub(super) fn voids_verdict(&self) -> Option<(&'static str, &'static str)> {
-        if self.is_of_import(&["kernel with made-up times"]) {
-            let why = "CUPTI's range profiler replays kernels, and does not time them";
-            return Some((why, "Record again without profiler_metrics."));
-        }
-        self.is_of_import(&["several processes in one file"])
-            .then_some((
+        let kind = self.kind();
+        kind.doubts(Doubt::Verdict).then(|| match kind {
+            losses::Loss::Untimed => (
+                "CUPTI's range profiler replays kernels, and does not time them",
+                "Record again without profiler_metrics.",
+            ),
+            losses::Loss::Mixed => (
                 "the file mixes several processes, and does not say whose kernels are whose",
                 "Report on the folder of the files that it was merged from.",
-            ))
-    }
-
-    fn is_of_import(&self, reasons: &[&str]) -> bool {
-        self.source == "import" && reasons.contains(&self.reason.as_str())
+            ),
+            _ => (kind.describe().reason, "Record again."),
+        })
     }
 }
 
@@ -67,7 +65,7 @@ impl Report {
         notes.extend(self.listed_losses(Loss::hides_work).map(|losses| {
             format!("Busy times are lower bounds, as work may be missing: {losses}.")
         }));
-        let graphs = self.listed_losses(|it| it.is_of_import(&["graph traced as a whole"]));
+        let graphs = self.listed_losses(|it| it.kind() == losses::Loss::WholeGraph);
         notes.extend(graphs.map(|_| {
             "Each launch of a graph is one kernel here, so its gaps and its communication count as \
              compute. nsys profile --cuda-graph-trace=node records the kernels inside."
@@ -95,10 +93,7 @@ impl Report {
         if self.device.is_some() {
             notes.extend(self.source_notes("cuda_calls"));
         }
-        let losses = self.listed_losses(|loss| {
-            loss.source != "cupti"
-                && !loss.is_of_import(&["event of a process without device work"])
-        });
+        let losses = self.listed_losses(|loss| loss.kind().doubts(Doubt::HostTime));
         notes.extend(losses.map(|losses| format!("Events were lost or repaired: {losses}.")));
         if let Some(steps) = &self.steps
             && (1..steps.steps).contains(&steps.probed)

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::Deserialize;
-use tracer_store::losses::{COPY_WITHOUT_CALL, KERNEL_WITHOUT_CALL, QUEUE_FULL, RECORD_LATE};
+use tracer_store::losses::{self, Doubt};
 
 use crate::AbsentRanks;
 use crate::engine::{Budget, Engine};
@@ -132,14 +132,8 @@ struct Loss {
 
 impl Loss {
     fn may_hide_work(&self) -> bool {
-        may_hide_work(&self.source, &self.reason)
+        losses::Loss::from_stored(&self.source, &self.reason).doubts(Doubt::DeviceTime)
     }
-}
-
-/// Whether the device may have run work that the trace lacks because of this loss.
-pub(crate) fn may_hide_work(source: &str, reason: &str) -> bool {
-    let only_links = [KERNEL_WITHOUT_CALL, COPY_WITHOUT_CALL, RECORD_LATE];
-    (source, reason) == QUEUE_FULL || (source == "cupti" && !only_links.contains(&(source, reason)))
 }
 
 impl Summary {

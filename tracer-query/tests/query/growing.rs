@@ -6,14 +6,14 @@ use std::{fs, io, thread};
 
 use serde_json::json;
 use tracer_query::Format;
-use tracer_store::roster::Membership;
+use tracer_store::registry::Registration;
 use tracer_store::{Folder, Table};
 
 use crate::fixture::{EPOCH, Fixture, op};
 
 fn growing() -> Fixture {
     let trace = Fixture::new();
-    Membership::enter(Folder::open(&trace.path).unwrap().into(), "host".into()).unwrap();
+    Registration::enter(Folder::open(&trace.path).unwrap().into(), "host".into()).unwrap();
     trace
 }
 

@@ -10,7 +10,7 @@ use cudarc::cupti::sys::{
     CUpti_ActivityMemoryKind as MemoryKind,
 };
 use rustc_hash::FxHashMap;
-use tracer_common::sidecar::Loss;
+use tracer_common::sidecar::Dropped;
 use tracer_common::sidecar::calls::CALLS;
 use tracer_common::sidecar::record::{self, Execution, Transfer};
 
@@ -49,7 +49,7 @@ pub fn count_dropped(api: &Api) {
     let dropped = api.take_dropped();
     if let Some(forwarder) = &*current() {
         let header = forwarder.writer.header();
-        header.count_loss(Loss::DroppedByCupti, dropped);
+        header.count_loss(Dropped::ByCupti, dropped);
     }
 }
 
@@ -85,7 +85,7 @@ pub fn finish() {
         forwarder
             .writer
             .header()
-            .count_loss(Loss::Unfinished, lost as u64);
+            .count_loss(Dropped::Unfinished, lost as u64);
     }
 }
 
@@ -158,7 +158,7 @@ impl Forwarder {
         self.clock.latest = Reading::now();
         self.stop_ns = self.writer.header().stop_ns.load(Relaxed);
         if !matches!(process::contain(|| walk(self)), Some(Ok(()))) {
-            self.writer.header().count_loss(Loss::InvalidRecord, 1);
+            self.writer.header().count_loss(Dropped::InvalidRecord, 1);
         }
     }
 
@@ -261,7 +261,7 @@ impl Forwarder {
     fn unix_ns(&self, times: [u64; 2]) -> Option<[i64; 2]> {
         let converted = self.clock.unix_ns(times);
         if converted.is_none() {
-            self.writer.header().count_loss(Loss::UnknownClock, 1);
+            self.writer.header().count_loss(Dropped::UnknownClock, 1);
         }
         converted
     }
@@ -360,7 +360,7 @@ mod tests {
     fn a_buffer_that_is_cut_short_is_counted_and_a_panic_goes_no_further() {
         let channel = channel();
         let mut forwarder = Forwarder::new(Writer::new(Arc::clone(&channel)));
-        let counted = || channel.header().losses[Loss::InvalidRecord as usize].load(Relaxed);
+        let counted = || channel.header().losses[Dropped::InvalidRecord as usize].load(Relaxed);
         forwarder.read(|_| Err(InvalidRecord));
         assert_eq!(counted(), 1);
         forwarder.read(|_| panic!("in the middle of a buffer"));

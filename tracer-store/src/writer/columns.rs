@@ -279,8 +279,8 @@ impl Row for (Loss, u64) {
 
     fn columns(rows: &[Self], _: u64, _: &Shared) -> Vec<ArrayRef> {
         vec![
-            texts(rows, |((source, _), _)| Some(source)),
-            texts(rows, |((_, reason), _)| Some(reason)),
+            texts(rows, |(loss, _)| Some(loss.describe().source)),
+            texts(rows, |(loss, _)| Some(loss.describe().reason)),
             ints(rows, |&(_, count)| signed(count).unwrap_or(i64::MAX)),
         ]
     }

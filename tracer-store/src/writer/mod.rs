@@ -21,7 +21,7 @@ use rustc_hash::FxHashSet;
 
 pub use self::attempt::Attempt;
 use self::columns::{Shared, WindowRow};
-pub(crate) use self::parts::{ASIDE, ROW_BYTES};
+pub use self::parts::{ASIDE, ROW_BYTES};
 use self::parts::{Encoded, Growing, Snapshot, rank_folder};
 pub use self::relabel::Place;
 use self::retention::Retention;
@@ -31,7 +31,7 @@ use crate::coverage::Coverage;
 use crate::event::Device;
 use crate::held::{self, Draft};
 use crate::lockstep::Anchors;
-use crate::losses::{self, Loss, Losses};
+use crate::losses::{Loss, Losses};
 use crate::names::Names;
 use crate::rows::{
     CallRow, CopyRow, InflationRow, KernelRow, MemoryRow, OpRow, Process, Sink, SourceRow, Status,
@@ -84,7 +84,7 @@ pub struct Writer {
     world_size: Option<u32>,
     has_open_collective: bool,
     /// When each of the latest steps' collectives ended.
-    pub(crate) meetings: Anchors,
+    pub meetings: Anchors,
     lost: u64,
     bytes: u64,
     free_bytes: Option<u64>,
@@ -187,7 +187,7 @@ impl Writer {
     /// Adds a device, unless it is known already.
     pub fn device(&mut self, device: Device) {
         if self.known_devices.len() >= MAX_DEVICES {
-            self.lost(losses::QUEUE_FULL, 1);
+            self.lost(Loss::QueueFull, 1);
         } else if self.known_devices.insert(device.id) {
             self.tables.devices.push(device, &self.shared);
         }
@@ -237,13 +237,13 @@ impl Writer {
     }
 
     /// As [`Self::roll`]. The rows that `draft` gives are [`held`] until the next roll.
-    pub(crate) fn roll_and_draft(
+    pub fn roll_and_draft(
         &mut self,
         coverage: &Coverage,
         draft: impl FnOnce(&mut Self),
     ) -> Result<(), Error> {
         let replaced = self.shared.names.take_replaced();
-        self.lost(losses::NAME_REPLACED, replaced);
+        self.lost(Loss::NameReplaced, replaced);
         self.store_losses();
         let mut error = self.describe(coverage).err();
         // A part voids its draft, so the next is ready to be written at once.

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use tracer_store::event::{ApiCall, CallClass, DeviceEvent, Kernel};
+use tracer_store::losses::Loss;
 use tracer_store::{Source, Tier};
 
 use super::host::{Host, Server};
@@ -14,9 +15,8 @@ use super::options::Options;
 use super::presence::Presence;
 use crate::counters::Gpu;
 use crate::job::Job;
-use crate::sidecar::{Detail, MALFORMED, Observed, Orders, Sidecar, State, Torch};
+use crate::sidecar::{Detail, Observed, Orders, Sidecar, State, Torch};
 
-const LOSS_SOURCE: &str = "cupti";
 /// How long the sidecar has to see a libtorch that is mapped. It waits for the loader's lock.
 const TORCH_LIMIT: Duration = Duration::from_secs(30);
 /// The same for a launched program that has not loaded the sidecar, and so hardly will.
@@ -223,15 +223,15 @@ impl Device {
         let reached_ns = behind.map_or(until_ns, |it| ledger.clock.since_epoch(it as u64));
         sidecar.drain(ledger.recorder.names(), &mut self.events);
         self.span_counts = sidecar.span_counts();
-        for (reason, count) in sidecar.take_losses() {
-            ledger.recorder.lost(LOSS_SOURCE, reason, count);
+        for (loss, count) in sidecar.take_losses() {
+            ledger.recorder.lost(loss, count);
         }
         let (dropped, malformed) = (sidecar.take_dropped(), sidecar.take_malformed());
-        let tier = host
-            .tier
-            .filter(|&it| it == Tier::Observer)
-            .unwrap_or(Tier::Stubs);
-        ledger.recorder.lost(tier.name(), MALFORMED, malformed);
+        let (ring_full, overwritten) = match host.tier {
+            Some(Tier::Observer) => (Loss::ObserverFull, Loss::ObserverMalformed),
+            _ => (Loss::StubsFull, Loss::StubsMalformed),
+        };
+        ledger.recorder.lost(overwritten, malformed);
 
         for event in &self.events {
             if let DeviceEvent::Kernel(Kernel { execution, .. }) = event
@@ -279,11 +279,7 @@ impl Device {
         if dropped > 0 {
             // Drops happen at the ring's far end, so any time since it was last empty.
             ledger.missed(&[Source::Ops], self.observed_ns..ledger.clock.now());
-            let reason = match tier {
-                Tier::Observer => "observer's ring full",
-                _ => "ring full",
-            };
-            ledger.recorder.lost(tier.name(), reason, dropped);
+            ledger.recorder.lost(ring_full, dropped);
         }
         if behind.is_none() {
             self.observed_ns = until_ns;
@@ -342,7 +338,7 @@ impl Device {
         let step_ns = ledger.clock.wall_step_ns();
         if step_ns.abs_diff(self.step_ns) > CLOCK_STEP_NS {
             // Records that CUPTI held at that moment are shifted though they should not be.
-            ledger.recorder.lost(LOSS_SOURCE, "wall clock stepped", 1);
+            ledger.recorder.lost(Loss::ClockStepped, 1);
             self.step_ns = step_ns;
         }
         for event in self.events.drain(..) {

@@ -2,9 +2,10 @@
 //! CUDA's calls, stalls and collectives.
 
 use anyhow::{Context, Result};
+use tracer_join::StepWatch;
 use tracer_store::event::{CallClass, HostEvent};
 use tracer_store::rows::StepRow;
-use tracer_store::{Source, StepWatch, Tier};
+use tracer_store::{Source, Tier};
 
 use super::ledger::Ledger;
 use super::options::{Level, Options};

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use tracer_store::{Recorder, Source};
+use tracer_join::Recorder;
+use tracer_store::Source;
 
 use super::console::Console;
 use crate::clock::Clock;

@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use std::sync::Arc;
 
 use anyhow::{Error, Result, anyhow};
-use tracer_store::Recorder;
+use tracer_join::Recorder;
 use tracer_store::writer::Attempt;
 
 use super::console::Console;

@@ -34,7 +34,8 @@ use std::process::{Child, Command};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
-use tracer_store::{Recorder, Source};
+use tracer_join::Recorder;
+use tracer_store::Source;
 
 use self::console::Console;
 pub use self::console::say;

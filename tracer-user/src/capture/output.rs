@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use tracer_store::lockstep::Track;
-use tracer_store::roster::{self, Entry, Membership};
+use tracer_store::registry::{self, Entry, Registration};
 use tracer_store::writer::Attempt;
 use tracer_store::{Error, Folder, Manifest};
 
@@ -40,7 +40,7 @@ pub struct ForeignSteps {
 
 pub struct Output<'a> {
     options: &'a Options,
-    pub membership: Membership,
+    pub membership: Registration,
     pub host: String,
     /// Whether another capture made the trace.
     pub is_guest: bool,
@@ -107,7 +107,7 @@ impl<'a> Output<'a> {
             }
         };
         let trace = Arc::new(trace);
-        let membership = Membership::enter(Arc::clone(&trace), host.clone());
+        let membership = Registration::enter(Arc::clone(&trace), host.clone());
         if membership.is_err() && writers.is_none() {
             trace.remove_all();
         }
@@ -144,7 +144,7 @@ impl<'a> Output<'a> {
     pub fn foreign_steps(&self) -> ForeignSteps {
         let mut writers = match &self.options.store {
             Some(store) => store.writers_at_hand().unwrap_or_default(),
-            None => roster::read(&self.options.output).unwrap_or_default(),
+            None => registry::read(&self.options.output).unwrap_or_default(),
         };
         writers.retain(|it| !self.membership.is_own(it));
         let has_silent = writers
@@ -174,7 +174,7 @@ fn create(path: &Path) -> io::Result<(Folder, bool)> {
 }
 
 fn writers_of(folder: &Path, claim: &Claim) -> Vec<Entry> {
-    let writers = || roster::read(folder).unwrap_or_default();
+    let writers = || registry::read(folder).unwrap_or_default();
     let may_race = matches!(
         claim,
         Claim::Launch {

@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use tracer_join::{Recorder, StepWatch};
 use tracer_store::event::{BACKWARD, Ending, HostEvent, SpanKind, SpanToken};
-use tracer_store::{Recorder, StepWatch};
 
 use super::ledger::Ledger;
 use super::step_on::StepOn;

@@ -1,7 +1,7 @@
 //! What a capture that writes nothing shows itself to.
 
 use anyhow::Result;
-use tracer_store::live::Glance;
+use tracer_join::live::Glance;
 
 pub struct Sight {
     pub pid: u32,

@@ -1,8 +1,8 @@
 //! The join, and a check of the rows that it makes of hostile events.
 
+use tracer_join::Join;
 use tracer_store::Source;
 use tracer_store::collectives::CollectiveRow;
-use tracer_store::join::Join;
 use tracer_store::names::Names;
 use tracer_store::rows::{CallRow, CopyRow, KernelRow, MemoryRow, OpRow, Sink, StepRow, SystemRow};
 

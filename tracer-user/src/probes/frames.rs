@@ -6,6 +6,7 @@
 use rustc_hash::FxHashMap;
 use tracer_common::probe::{Action, Hit, NAME_BYTES};
 use tracer_store::event::{CallClass, Ending, HostEvent, NameId, SpanKind, SpanToken, Tid};
+use tracer_store::losses::Loss;
 use tracer_store::names::Names;
 use tracer_store::system::{self, Stall};
 
@@ -24,7 +25,7 @@ pub trait Sink {
     fn names(&mut self) -> &mut Names;
     fn event(&mut self, event: HostEvent);
     fn stall(&mut self, stall: Stall);
-    fn lost(&mut self, reason: &'static str);
+    fn lost(&mut self, loss: Loss);
 }
 
 struct Frame {
@@ -40,7 +41,7 @@ impl Frame {
     fn close(self, ending: Ending, at: (Tid, i64), sink: &mut impl Sink) {
         match self.stall {
             None => close(self.token, ending, at, sink),
-            Some(_) if ending == Ending::Lost => sink.lost("stall end not seen"),
+            Some(_) if ending == Ending::Lost => sink.lost(Loss::StallEnd),
             Some(mut stall) => {
                 stall.times.end = at.1;
                 sink.stall(*stall);
@@ -122,7 +123,7 @@ impl Frames {
         let function = hit.tag.function();
         let role = self.functions.get(function as usize);
         let (Some(action), Some(&role)) = (hit.tag.action(), role) else {
-            return sink.lost("unknown probe");
+            return sink.lost(Loss::UnknownProbe);
         };
         if self.threads.len() > MAX_THREADS {
             self.threads
@@ -198,7 +199,7 @@ impl Frames {
                 return close(range, Ending::Returned, at, sink);
             }
             (Action::RangeEnded, _) => return self.ranges.end(hit.address, time_ns, sink),
-            _ => return sink.lost("unknown probe"),
+            _ => return sink.lost(Loss::UnknownProbe),
         };
 
         thread.unwind(stack_pointer, Ending::Lost, at, sink);
@@ -284,7 +285,7 @@ fn close(
 fn boxed_operator(name: &[u8], sink: &mut impl Sink) -> Option<(SpanKind, NameId)> {
     let name = text(name, sink)?;
     if !name.contains("::") {
-        sink.lost("unreadable name");
+        sink.lost(Loss::UnreadableName);
         return None;
     }
     // A c10d operator is recorded at its kernel, however it was called.
@@ -294,11 +295,11 @@ fn boxed_operator(name: &[u8], sink: &mut impl Sink) -> Option<(SpanKind, NameId
 
 fn text<'a>(name: &'a [u8], sink: &mut impl Sink) -> Option<std::borrow::Cow<'a, str>> {
     let Some((_, text)) = name.split_last() else {
-        sink.lost("unreadable name");
+        sink.lost(Loss::UnreadableName);
         return None;
     };
     if name.len() == NAME_BYTES {
-        sink.lost("name cut short");
+        sink.lost(Loss::NameCutShort);
     }
     Some(String::from_utf8_lossy(text))
 }

@@ -3,6 +3,7 @@
 use tracer_common::probe::{Action, Hit, Tag};
 use tracer_store::collectives::Operation;
 use tracer_store::event::{BACKWARD, CallClass, HostEvent, SpanKind};
+use tracer_store::losses::Loss;
 use tracer_store::names::Names;
 use tracer_store::system::{Stall, StallCause, SystemEvent};
 
@@ -24,7 +25,7 @@ impl Sink for Pipeline {
         self.join.system(SystemEvent::Stall(stall));
     }
 
-    fn lost(&mut self, _: &'static str) {}
+    fn lost(&mut self, _: Loss) {}
 }
 
 fn roles(names: &mut Names) -> Vec<Role<tracer_store::event::NameId>> {

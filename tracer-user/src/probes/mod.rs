@@ -18,9 +18,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tracer_common::probe::{Action, Cookie, Hit, Tag};
-use tracer_store::Recorder;
+use tracer_join::Recorder;
 use tracer_store::collectives::{Call, Course};
 use tracer_store::event::{HostEvent, Tid};
+use tracer_store::losses::Loss;
 use tracer_store::names::Names;
 use tracer_store::system::{Stall, SystemEvent};
 
@@ -33,7 +34,6 @@ use crate::clock::Clock;
 use crate::job::memory::Memory;
 use crate::job::{Job, Namespace};
 
-const LOSS_SOURCE: &str = "ebpf";
 const HITS_A_DRAIN: usize = 32 << 10;
 const FORK_SEARCH_NS: i64 = 400_000_000;
 
@@ -59,8 +59,8 @@ pub struct Wanted {
 struct Probed {
     group: Group,
     part: Option<Part>,
-    /// The reason under which its dropped starts are counted, and how many have been.
-    loss: &'static str,
+    /// What its dropped starts are counted as, and how many have been.
+    loss: Loss,
     dropped: u64,
 }
 
@@ -147,10 +147,10 @@ impl Probes {
                     _ => None,
                 },
                 loss: match role {
-                    Role::Span { .. } | Role::Other => "ring full",
-                    Role::Call { .. } => "ring full at a CUDA call",
-                    Role::Stall { .. } => "ring full at a stall",
-                    Role::Collective(_) => "ring full at a collective",
+                    Role::Span { .. } | Role::Other => Loss::ProbeSpanDropped,
+                    Role::Call { .. } => Loss::ProbeCallDropped,
+                    Role::Stall { .. } => Loss::ProbeStallDropped,
+                    Role::Collective(_) => Loss::ProbeCollectiveDropped,
                 },
                 dropped: 0,
             });
@@ -295,7 +295,7 @@ impl Probes {
         let emptied = self.program.drain(HITS_A_DRAIN, |record| {
             count += 1;
             let Some((hit, name)) = record.split_at_checked(size_of::<Hit>()) else {
-                return out.lost("unknown probe");
+                return out.lost(Loss::UnknownProbe);
             };
             let hit: Hit = bytemuck::pod_read_unaligned(hit);
             let time_ns = clock.since_epoch(hit.time_ns);
@@ -306,7 +306,7 @@ impl Probes {
                 gap = Some(gap.as_ref().map_or(self.latest_ns, |gap| gap.start)..time_ns);
             }
             let Some(function) = self.functions.get_mut(hit.tag.function() as usize) else {
-                return out.lost("unknown probe");
+                return out.lost(Loss::UnknownProbe);
             };
             let from_ns = match function.group {
                 group if group.is_for_steps() => 0,
@@ -359,7 +359,7 @@ impl Probes {
         }
         for (number, function) in (0..).zip(&mut self.functions) {
             let total = self.program.dropped_starts(number).max(function.dropped);
-            recorder.lost(LOSS_SOURCE, function.loss, total - function.dropped);
+            recorder.lost(function.loss, total - function.dropped);
             function.dropped = total;
         }
     }
@@ -384,7 +384,7 @@ impl<F: FnMut(HostEvent)> Sink for Output<'_, F> {
         self.recorder.system(SystemEvent::Stall(stall));
     }
 
-    fn lost(&mut self, reason: &'static str) {
-        self.recorder.lost(LOSS_SOURCE, reason, 1);
+    fn lost(&mut self, loss: Loss) {
+        self.recorder.lost(loss, 1);
     }
 }

@@ -16,9 +16,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use tracer_common::sidecar::{Loss, Phase, order, tier};
+use tracer_common::sidecar::{Dropped, Phase, order, tier};
 use tracer_store::Tier;
 use tracer_store::event::DeviceEvent;
+use tracer_store::losses::Loss;
 use tracer_store::names::Names;
 
 use self::channel::Channel;
@@ -36,7 +37,15 @@ const LOAD_LIMIT: Duration = Duration::from_secs(15);
 /// About 50,000 events.
 const BATCH_WORDS: usize = 1 << 18;
 
-pub const MALFORMED: &str = "malformed data from the job";
+/// What each of the sidecar's counters is stored as, in the order of [`Dropped`].
+const DROPPED_AS: [Loss; Dropped::COUNT] = [
+    Loss::CuptiFull,
+    Loss::DroppedByCupti,
+    Loss::InvalidRecord,
+    Loss::UnknownClock,
+    Loss::Unfinished,
+    Loss::Exec,
+];
 
 const BUSY: &str =
     "another systrace capture holds this job; wait for it to end, or pass --no-inject";
@@ -108,7 +117,7 @@ pub struct Sidecar {
     /// The orders that are fixed for the capture.
     standing: u32,
     batch: Vec<u64>,
-    reported: [u64; Loss::ALL.len()],
+    reported: [u64; Dropped::COUNT],
     reported_dropped: u64,
 }
 
@@ -377,7 +386,7 @@ impl Sidecar {
     }
 
     /// What has been lost of the device's records since the last call, by reason.
-    pub fn take_losses(&mut self) -> Vec<(&'static str, u64)> {
+    pub fn take_losses(&mut self) -> Vec<(Loss, u64)> {
         let totals = &self.channel.header().losses;
         let counts = totals
             .iter()
@@ -388,8 +397,8 @@ impl Sidecar {
                 count
             });
         let malformed = std::mem::take(&mut self.decoder.malformed);
-        (Loss::ALL.map(Loss::reason).into_iter().zip(counts))
-            .chain([(MALFORMED, malformed)])
+        (DROPPED_AS.into_iter().zip(counts))
+            .chain([(Loss::CuptiMalformed, malformed)])
             .filter(|&(_, count)| count != 0)
             .collect()
     }

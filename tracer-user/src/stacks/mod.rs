@@ -17,6 +17,7 @@ use anyhow::Result;
 use aya::maps::{MapData, RingBuf};
 use tracer_common::stacks::Settings;
 use tracer_store::Source;
+use tracer_store::losses::Loss;
 use tracer_store::system::{Sample, SystemEvent};
 
 use self::namer::Namer;
@@ -139,7 +140,7 @@ impl Monitor for Stacks {
         samples.for_each(|sample| ledger.recorder.system(SystemEvent::Sample(sample)));
         let dropped = self.program.dropped();
         let new = dropped.saturating_sub(std::mem::replace(&mut self.dropped, dropped));
-        ledger.recorder.lost("stacks", "ring full", new);
+        ledger.recorder.lost(Loss::StacksDropped, new);
     }
 
     fn finish(&mut self, ledger: &mut Ledger) {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use gimli::{UnwindContext, X86_64};
 use rustc_hash::FxHashMap;
 use tracer_common::stacks::{Header, PAGE};
-use tracer_store::demangle::demangle_function;
+use tracer_join::demangle::demangle_function;
 
 use super::{CUT, UNKNOWN, as_frame};
 use crate::elf::{Elf, FunctionIndex};

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tracer_store::Source;
+use tracer_store::losses::Loss;
 
 use self::program::Program;
 use self::tracker::Tracker;
@@ -16,7 +17,6 @@ use crate::job::{Job, Namespace};
 use crate::python::Interpreter;
 use crate::ring;
 
-const LOSS_SOURCE: &str = "thread_states";
 const RECORDS_A_POLL: usize = 32 << 10;
 /// A stretch that goes on is cut this often, so that it reaches the disk.
 const FLUSH_NS: i64 = 1_000_000_000;
@@ -122,7 +122,7 @@ impl Threads {
         });
         let dropped = self.program.dropped();
         let new = dropped.saturating_sub(std::mem::replace(&mut self.dropped, dropped));
-        ledger.recorder.lost(LOSS_SOURCE, "ring full", new);
+        ledger.recorder.lost(Loss::StatesDropped, new);
         is_empty && dropped as u32 == self.dropped_before
     }
 

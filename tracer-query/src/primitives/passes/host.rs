@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use datafusion::arrow::array::RecordBatch;
 use rustc_hash::FxHashMap;
+use tracer_join::idle::{call_blocks, copy_blocks};
 use tracer_store::Table;
-use tracer_store::idle::{call_blocks, copy_blocks};
 
 use super::host_times::{self, Activities, Activity};
 use super::names::Names;

@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use datafusion::arrow::array::{Int64Array, RecordBatch};
 use rustc_hash::FxHashSet;
+use tracer_join::idle::{self, Cause, Gaps, Host, HostLog, Launch, ThreadId};
 use tracer_store::Table;
 use tracer_store::event::{CallClass, SpanKind};
-use tracer_store::idle::{self, Cause, Gaps, Host, HostLog, Launch, ThreadId};
 use tracer_store::system::{StallCause, State};
 
 use super::host::copies_that_tell;

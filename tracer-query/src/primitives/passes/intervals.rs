@@ -1,6 +1,6 @@
 //! How intervals of several classes mix, and how that time falls into frames.
 
-pub(super) use tracer_store::intervals::{Span, Union, length_within, within};
+pub(super) use tracer_join::intervals::{Span, Union, length_within, within};
 
 /// Which of up to four classes are active, a bit for each.
 pub(super) type Mix = usize;

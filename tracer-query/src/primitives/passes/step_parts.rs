@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use datafusion::arrow::array::{AsArray, RecordBatch};
 use datafusion::arrow::datatypes::{Int32Type, Int64Type};
-use tracer_store::idle::Cause;
+use tracer_join::idle::Cause;
 
 use super::rank::{Rank, known};
 use super::{device, idle, pace};

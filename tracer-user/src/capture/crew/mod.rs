@@ -9,8 +9,9 @@ use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, anyhow};
+use tracer_join::Recorder;
+use tracer_store::Process;
 use tracer_store::writer::Attempt;
-use tracer_store::{Process, Recorder};
 
 use self::stepping::Stepping;
 use super::alignment::Follower;

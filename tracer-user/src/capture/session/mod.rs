@@ -8,8 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use tracer_join::Selection;
+use tracer_store::Source;
 use tracer_store::lockstep::Track;
-use tracer_store::{Selection, Source};
 
 use super::device::Device;
 use super::host::Host;

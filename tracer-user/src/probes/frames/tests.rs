@@ -40,8 +40,8 @@ impl Sink for Log {
         self.lines.push(format!("{:?}", stall.cause));
     }
 
-    fn lost(&mut self, reason: &'static str) {
-        self.lines.push(format!("!{reason}"));
+    fn lost(&mut self, loss: Loss) {
+        self.lines.push(format!("!{}", loss.describe().reason));
     }
 }
 

@@ -1,0 +1,48 @@
+//! Makes one row of each collective, from the best that is known of it.
+//!
+//! One collective may show as a c10d operator, a back end's range, a probed call and a kernel.
+
+mod live;
+mod replayed;
+
+pub use self::live::Collectives;
+pub use self::replayed::Replayed;
+use tracer_store::collectives::{Backend, CollectiveRow, Detail};
+use tracer_store::event::Execution;
+use tracer_store::rows::{Attribution, Status};
+
+/// What a process has shown that says more than a span does.
+#[derive(Clone, Default)]
+struct Witnesses {
+    device: bool,
+    gloo_ranges: bool,
+    gloo_probes: bool,
+}
+
+impl Witnesses {
+    /// Whether a row that was made from a span would repeat another.
+    fn supersede(&self, row: &CollectiveRow) -> bool {
+        // gloo's sends and receives do not pass the probed functions.
+        let is_probed = self.gloo_probes && !row.detail.operation.is_point_to_point();
+        match row.backend {
+            Backend::C10d => self.device || self.gloo_ranges || is_probed,
+            Backend::Gloo => is_probed,
+            Backend::Nccl | Backend::Hccl | Backend::Custom => true,
+        }
+    }
+}
+
+fn of_kernel(backend: Backend, detail: Detail, ran: &Execution, by: Attribution) -> CollectiveRow {
+    CollectiveRow {
+        detail,
+        backend,
+        status: Status::Ok,
+        step: by.step,
+        start_ns: ran.start_ns,
+        dur_ns: Some(ran.end_ns - ran.start_ns),
+        called: None,
+        call: by.call,
+        op: by.op,
+        stream: Some(ran.stream),
+    }
+}
