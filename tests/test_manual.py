@@ -1,0 +1,180 @@
+"""The commands of the README and the tutorial do what their text says, and links lead somewhere."""
+
+import contextlib
+import json
+import re
+import shlex
+import shutil
+import signal
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from harness import job, systrace
+from harness.process import Process
+
+ROOT = Path(__file__).parents[1]
+README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+# These would install or build, so they are checked without being run.
+SET_UP = ("cargo ", "sudo install ")
+
+
+def commands(language, block):
+    """Each command of a block, and the output that the page shows for it."""
+    if language == "sh":
+        return [(line.split("  #")[0].strip(), "") for line in block.splitlines()]
+    assert language == "console", f"nothing runs a block of {language!r}"
+    sessions = re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]
+    return [tuple(session.split("\n", 1)) for session in sessions]
+
+
+class Reader:
+    """Follows a page from top to bottom, in a folder that has a copy of the examples."""
+
+    def __init__(self, folder, stack):
+        self.folder, self.stack = folder, stack
+        self.shown, self.printed = {}, {}
+        self.stand_ins = {"python": sys.executable, "systrace": systrace.binary()}
+        shutil.copytree(ROOT / "examples", folder / "examples")
+
+    def follow(self, page):
+        for language, block in BLOCK.findall(page.read_text()):
+            if language == "diff":
+                self.edit(block)
+                continue
+            for command, shown in commands(language, block):
+                if command.endswith(" &"):
+                    self.start_job(command.removesuffix(" &"), shown)
+                elif not command.startswith(SET_UP):
+                    self.shown[command], self.printed[command] = shown, self.run(command)
+                    assert_has_the_same_headings(shown, self.printed[command])
+                if "--pid" in command:
+                    # `top` needs a job to list, but that job need not take a core.
+                    self.background.popen.send_signal(signal.SIGSTOP)
+
+    def start(self, command):
+        # The tests are root already.
+        words = shlex.split(command.removeprefix("sudo "))
+        words = [self.stand_ins.get(word, word) for word in words]
+        return Process(["env", f"--chdir={self.folder}", *words], job.environment())
+
+    def start_job(self, command, shown):
+        greeting = "training in process "
+        self.background = self.stack.enter_context(self.start(command))
+        assert self.background.stdout.wait_for(greeting) is not None, str(self.background)
+        self.stand_ins[shown.removeprefix(greeting).strip()] = self.background.pid
+
+    def run(self, command):
+        with self.start(command) as process:
+            process.popen.stdin.close()
+            assert process.wait() == 0, str(process)
+            return str(process.stdout)
+
+    def edit(self, block):
+        old, new = (line[1:] for line in block.splitlines())
+        script = self.folder / "examples/digits.py"
+        assert script.read_text().count(old) == 1
+        script.write_text(script.read_text().replace(old, new))
+
+    def json(self, command):
+        return json.loads(self.run(f"{command} --format json"))
+
+
+def assert_has_the_same_headings(shown, printed):
+    """Figures differ from run to run, but the names of the lines and tables must not."""
+    for heading in re.findall(r"^([A-Z][A-Za-z', ]*?)(?:  | \(\d|$)", shown, re.MULTILINE):
+        assert re.search(f"^{heading}", printed, re.MULTILINE), f"no {heading!r} in:\n{printed}"
+
+
+def assert_blames_the_input(reader, command):
+    for text in (reader.shown[command], reader.printed[command]):
+        assert text.startswith("The job runs on the CPU alone")
+        assert "Load data ahead of the step" in text
+    parts = {it["name"]: it["share"] for it in reader.json(command)["verdict"]["parts"]}
+    # On a busy machine the job waits for a core, and the report rightly says that first.
+    if parts.pop("preempted", 0) < parts["dataloader"]:
+        assert reader.printed[command].splitlines()[0].endswith("in the input pipeline.")
+    assert max(parts, key=parts.get) == "dataloader"
+
+
+@pytest.fixture
+def reader(tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield Reader(tmp_path, stack)
+
+
+def test_the_readme_gives_a_summary_and_a_verdict(reader):
+    reader.follow(README)
+    [summary] = [text for command, text in reader.printed.items() if "--pid" in command]
+    assert "by optimizer" in summary and "aten::mm" in summary
+    assert_blames_the_input(reader, "systrace report trace")
+    assert all((reader.folder / name).stat().st_size for name in ("report.html", "run.pftrace"))
+
+
+def test_the_tutorial_finds_the_slow_line_and_proves_the_fix(reader):
+    reader.follow(TUTORIAL)
+    report, diff = "systrace report slow", "systrace diff slow fixed"
+    assert_blames_the_input(reader, report)
+
+    slow_line = re.search(r"examples/digits.py:\d+", reader.shown[report])[0]
+    in_steps = "SELECT source_line FROM samples WHERE step > 0 GROUP BY 1 ORDER BY count(*) DESC"
+    assert reader.json(f'systrace sql slow "{in_steps}"')[0]["source_line"].endswith(slow_line)
+    assert slow_line in reader.printed[report]
+    [excerpt] = [command for command in reader.shown if command.startswith("sed ")]
+    assert reader.printed[excerpt] == reader.shown[excerpt]
+
+    parts = {it["name"]: it for it in reader.json(diff)["parts"]}
+    assert parts["dataloader"]["change"] < -0.8
+    # Other work on the machine can come and go enough to hide any change in noise.
+    waited = parts.get("preempted", {}).get("a_ns") or 0
+    if waited < parts["dataloader"]["a_ns"] / 2:
+        assert reader.printed[diff].startswith("B is faster than A")
+
+
+def test_the_readme_installs_and_tests_with_what_the_repository_has():
+    def toml(path):
+        return tomllib.loads((ROOT / path).read_text())
+
+    blocks = BLOCK.findall(README.read_text())
+    every = [command for block in blocks for command, _ in commands(*block)]
+    install, copy, *tasks = [it.split() for it in every if it.startswith(SET_UP)]
+    assert install[1] == "+" + toml("rust-toolchain.toml")["toolchain"]["channel"]
+    binaries = [it["name"] for it in toml(f"{install[-1]}/Cargo.toml")["bin"]]
+    assert Path(copy[2]).name in binaries
+    assert ["cargo", "xtask", "test"] in tasks
+    for _, xtask, task in tasks:
+        assert xtask in toml(".cargo/config.toml")["alias"]
+        assert re.search(rf"^    {task.title()}\b", (ROOT / "xtask/src/main.rs").read_text(), re.M)
+
+
+def prose(page):
+    return BLOCK.sub("", page.read_text())
+
+
+def links(page):
+    """The file and the anchor of each link within the repository."""
+    for target in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        path, _, anchor = target.partition("#")
+        yield (page.parent / path).resolve() if path else page.resolve(), anchor
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    broken = [
+        f"{path.name}#{anchor}"
+        for path, anchor in links(page)
+        if not path.exists() or (anchor and anchor not in anchors(path))
+    ]
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    assert set(ROOT.resolve().glob("docs/*.md")) <= {path for path, _ in links(README)}
