@@ -1,6 +1,6 @@
 //! Measures the recorder on a made-up training job whose CUPTI records come late and out of order.
 //!
-//!     cargo run --release -p tracer-store --example throughput -- [MILLION_EVENTS [TRACE]]
+//!     cargo run --release --example throughput -- [MILLION_EVENTS [TRACE]]
 //!
 //! An event is a stored row. The rate is by the CPU time of the recorder alone, while the peak
 //! memory includes the job's. The trace is kept if `TRACE` is given.
@@ -14,8 +14,7 @@ use std::process::ExitCode;
 use std::{env, fs};
 
 use job::{Job, START_NS, Settings};
-use tracer_join::Recorder;
-use tracer_store::{Process, Progress, Source};
+use tracer_store::{Manifest, Process, Progress, Source};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -46,7 +45,7 @@ fn measure() -> Result<()> {
         tool: "systrace",
         level: "standard",
     };
-    let mut recorder = Recorder::create(&trace, process)?;
+    let mut recorder = crate::job::recorder(&trace, process)?;
     for source in Source::ALL {
         recorder.source_live(source, START_NS);
     }
@@ -67,6 +66,7 @@ fn measure() -> Result<()> {
     let start_ns = cpu_ns()?;
     last.record(&mut recorder)?;
     let progress = recorder.finish()?;
+    Manifest::new(true).write(&trace)?;
     busy_ns += cpu_ns()? - start_ns;
 
     let events = events(progress) as f64;

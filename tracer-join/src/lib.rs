@@ -1,18 +1,27 @@
 //! Events into rows: nesting, steps, links from kernels to operators, and idle causes.
 //!
-//! A capture's events stream through a [`Join`], which a [`Recorder`] ties to a writer. An import,
-//! whose events are complete and in order, goes through [`Replay`].
+//! A capture's events stream through a [`Join`]. An import, whose events are complete and in order,
+//! goes through [`Replay`]. They share what names mean (`meaning`) and how `steps` are found. Both
+//! give their rows to a sink, and only [`Recorder`] knows that the sink may be a writer of files.
 
+mod backlog;
+mod collectives;
 pub mod communication;
 pub mod demangle;
 pub mod idle;
-mod inference;
 mod inputs;
 pub mod intervals;
-mod join;
 pub mod live;
+mod meaning;
 mod recorder;
+mod replay;
+mod steps;
+mod stream;
+mod time;
 
 pub use inputs::count_flops;
-pub use join::*;
 pub use recorder::Recorder;
+pub use replay::{Described, Launch, Replay, WholeCall, WholeSpan};
+pub use steps::{StepFinder, StepWatch, Timetable};
+pub use stream::{Join, Selection};
+pub use time::is_interval;

@@ -4,9 +4,6 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
-
-use crate::idle::{self, Cause, Gaps, Host, HostLog, Launch};
-use crate::intervals::{Span, Union, length_within};
 use tracer_store::Source;
 use tracer_store::collectives::{Backend, CollectiveRow};
 use tracer_store::coverage::Coverage;
@@ -17,6 +14,9 @@ use tracer_store::rows::{
 };
 use tracer_store::system::{Counter, SystemEvent};
 use tracer_store::writer::Progress;
+
+use crate::idle::{self, Cause, Gaps, Host, HostLog, Launch};
+use crate::intervals::{Span, Union, length_within};
 
 const WINDOW_NS: i64 = 3_000_000_000;
 /// Rows of a time have come this long after it: a thread's state takes a second, and so may CUPTI.

@@ -1,13 +1,8 @@
 //! A live capture: events in, a growing trace out.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::Selection;
-use crate::inference::Inference;
-use crate::join::Join;
-use crate::live::{Glance, Live};
 use tracer_store::collectives::Call;
 use tracer_store::event::{Allocation, DeviceEvent, HostEvent, Input, SpanToken, Tid};
 use tracer_store::lockstep::Anchors;
@@ -17,6 +12,9 @@ use tracer_store::system::SystemEvent;
 use tracer_store::writer::{Attempt, Place, ROW_BYTES, Writer};
 use tracer_store::{Error, Folder, InflationRow, Process, Progress, Source, Tier};
 
+use crate::live::{Glance, Live};
+use crate::stream::{Inference, Join, Selection};
+
 /// How often rows become visible to readers, and safe from the tracer's death.
 const ROLL_NS: u64 = 2_000_000_000;
 /// Rows that the join holds for longer are drafted, so that a kill costs at most these two times.
@@ -24,7 +22,7 @@ const DRAFT_NS: i64 = 2_000_000_000;
 
 /// Joins one process's events and writes them as a trace, in bounded memory.
 ///
-/// Dropped without [`Self::finish`], it leaves a trace that opens and is marked incomplete.
+/// Dropped without [`Self::finish`], it leaves a trace that opens and lacks its last seconds.
 pub struct Recorder {
     join: Join,
     inference: Option<Inference>,
@@ -56,13 +54,7 @@ impl Outlet {
 }
 
 impl Recorder {
-    /// Makes the folder `dir`, which must not exist, and an empty trace in it.
-    pub fn create(dir: &Path, process: Process) -> Result<Recorder, Error> {
-        let writer = Writer::create(dir, process)?;
-        Ok(Self::to(Outlet::Files(Box::new(writer))))
-    }
-
-    /// Records for a trace that others write too, whose [`tracer_store::registry`] says when it is complete.
+    /// Records for a trace that others write too, whose registry says when it is complete.
     /// The rows are part of it from when [`Self::move_to`] gives them a place.
     pub fn aside(dir: Arc<Folder>, process: Process, tag: String) -> Result<Recorder, Error> {
         let writer = Writer::aside(dir, process, tag)?;
@@ -304,7 +296,7 @@ impl Recorder {
         }
     }
 
-    /// Writes all that is left and marks the trace complete.
+    /// Writes all that is left.
     pub fn finish(self) -> Result<Progress, Error> {
         Ok(self.finish_attempt()?.0)
     }
@@ -317,11 +309,7 @@ impl Recorder {
         };
         release_all(&mut self.join, self.inference.as_mut(), &mut writer);
         let next = writer.next_attempt();
-        let progress = match writer.is_shared() {
-            true => writer.finish_rank(&self.join.coverage),
-            false => writer.finish(&self.join.coverage),
-        };
-        Ok((progress?, next))
+        Ok((writer.finish_rank(&self.join.coverage)?, next))
     }
 
     /// Removes what it has written, for a capture that never began.

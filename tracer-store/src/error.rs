@@ -3,8 +3,6 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::manifest::VERSION;
-
 /// Each message names the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -20,9 +18,13 @@ pub enum Error {
     NotATrace { path: PathBuf, reason: String },
     #[error(
         "{path:?} has trace format version {version}, and this systrace reads up to version \
-         {VERSION}; upgrade systrace"
+         {newest}; upgrade systrace"
     )]
-    NewerVersion { path: PathBuf, version: u64 },
+    NewerVersion {
+        path: PathBuf,
+        version: u64,
+        newest: u64,
+    },
     #[error("rank {rank} is out of range; ranks run from 0 to {max}")]
     Rank { rank: i32, max: i32 },
     #[error(

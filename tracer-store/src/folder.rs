@@ -5,17 +5,18 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use rustix::fs::{self, AtFlags, CWD, Dir, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 
 use crate::Error;
-use crate::registry::random_tag;
 
 const MAX_LINKS: u32 = 40;
 const NO_LINK: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);
@@ -254,6 +255,14 @@ fn walk(mut at: OwnedFd, path: &Path, writer: u32, links: &mut u32) -> io::Resul
         };
     }
     Ok(at)
+}
+
+/// For the names of files, which writers on other hosts must not choose too.
+pub(crate) fn random_tag() -> String {
+    format!(
+        "{:012x}",
+        RandomState::new().hash_one(SystemTime::now()) >> 16
+    )
 }
 
 #[cfg(test)]

@@ -174,7 +174,7 @@ losses! {
     WholeGraph("import", "graph traced as a whole", Graphs, [HostTime],
         "Nsight Systems timed a CUDA graph, but not its kernels", "stored as one kernel; `nsys profile --cuda-graph-trace=node` records those inside"),
     GraphLeftOut("import", "graph traced without its kernels", Graphs, [HostTime, DeviceTime],
-        "The same, in a trace that systrace 0.1 imported", "left out; import the file again"),
+        "The same, in a trace that an earlier release imported", "left out; import the file again"),
     Overlong("import", "end stamped too late", Records, [HostTime],
         "Work seems to last through eight later launches on its own stream, and over 1 ms", "cut to the next start on its stream"),
     Untimed("import", "kernel with made-up times", Records, [HostTime, Verdict],

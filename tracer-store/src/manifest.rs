@@ -58,6 +58,7 @@ impl Manifest {
             return Err(Error::NewerVersion {
                 path: trace.to_owned(),
                 version: header.version,
+                newest: VERSION,
             });
         }
         let mut manifest: Self = serde_json::from_slice(&bytes)

@@ -3,7 +3,6 @@
 //! The hosts of a job share nothing but the trace. Each writes only files of its own, so the trace
 //! is complete when every writer has said so.
 
-use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -11,6 +10,7 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
+use crate::folder::random_tag;
 use crate::lockstep::Track;
 use crate::writer::ASIDE;
 use crate::{Error, Folder, Manifest, held};
@@ -155,10 +155,6 @@ impl Registration {
     fn path(&self) -> String {
         format!("{FOLDER}/{}.json", self.tag)
     }
-}
-
-pub fn random_tag() -> String {
-    format!("{:012x}", RandomState::new().hash_one(now_ns()) >> 16)
 }
 
 fn now_ns() -> i64 {

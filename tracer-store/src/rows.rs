@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::collectives::{Backend, CollectiveRow, Operation};
 use crate::event::{Allocation, CallClass, Kernel, NameId, SpanKind, Tid, Transfer, TransferKind};
+use crate::names::Names;
 use crate::system::{StallCause, State, SystemEvent};
 
 /// Takes rows. Their order is free, but rows in order of time take the least room.
@@ -19,6 +20,11 @@ pub trait Sink {
     /// A sink that has no use for these may leave it out.
     fn system(&mut self, _row: SystemRow) {}
     fn collective(&mut self, _row: CollectiveRow) {}
+}
+
+/// A sink that also has the table that its rows' names come from.
+pub trait NamedSink: Sink {
+    fn names(&mut self) -> &mut Names;
 }
 
 /// Tells a row from the others of its table and rank. The writer makes a trace-wide id of it.

@@ -1,13 +1,13 @@
 //! Gathers the host's rows, in any order, as unions of intervals for each thread.
 
 use rustc_hash::FxHashMap;
+use tracer_store::event::{BACKWARD, CallClass, SpanKind, TransferKind};
+use tracer_store::system::{StallCause, State};
 
 use super::host::{Host, Thread};
 use super::launchers::Launchers;
 use super::layer::Layer;
 use crate::intervals::{Span, Union};
-use tracer_store::event::{BACKWARD, CallClass, SpanKind, TransferKind};
-use tracer_store::system::{StallCause, State};
 
 /// A thread's place in its [`HostLog`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
-
-pub use self::flops::count as count_flops;
 use tracer_store::event::Input;
 use tracer_store::rows::Inputs;
+
+pub use self::flops::count as count_flops;
 
 /// torch.profiler leaves out lists that are longer.
 const MAX_LIST: usize = 30;

@@ -19,6 +19,14 @@ pub struct Rows {
     pub copies: Vec<CopyRow>,
     pub steps: Vec<StepRow>,
     pub memory: Vec<MemoryRow>,
+    /// Only a replay uses these.
+    pub names: Names,
+}
+
+impl NamedSink for Rows {
+    fn names(&mut self) -> &mut Names {
+        &mut self.names
+    }
 }
 
 impl Sink for Rows {

@@ -30,7 +30,7 @@ pub fn process(rank: i32) -> Process {
 pub fn begun() -> (Recorder, PathBuf, TempDir) {
     let scratch = tempfile::tempdir().unwrap();
     let trace = scratch.path().join("trace");
-    let mut recorder = Recorder::create(&trace, process(0)).unwrap();
+    let mut recorder = crate::job::recorder(&trace, process(0)).unwrap();
     for source in Source::ALL {
         recorder.source_live(source, START_NS);
     }
@@ -171,8 +171,7 @@ fn every_value_lands_in_its_column() {
             "cupti|+0|+95|NULL|NULL"
         ]
     );
-    assert_eq!(table(Table::Losses), ["ops|ring full|5"]);
-    assert!(Manifest::read(&trace).unwrap().complete);
+    assert_eq!(table(Table::Losses), ["stubs|ring full|5"]);
 }
 
 #[test]
@@ -256,7 +255,9 @@ fn a_failed_write_is_reported_and_leaves_the_rest_readable_and_incomplete() {
         .find_map(|_| job.step().record(&mut recorder).err())
         .unwrap();
     assert!(
-        error.to_string().contains("kernels/rank=0/000000.parquet"),
+        error
+            .to_string()
+            .contains("kernels/rank=0/0-tag-000000.parquet"),
         "{error}"
     );
 
@@ -267,10 +268,12 @@ fn a_failed_write_is_reported_and_leaves_the_rest_readable_and_incomplete() {
 }
 
 #[test]
-fn nothing_is_overwritten_and_a_discarded_trace_leaves_nothing() {
-    let (recorder, trace, scratch) = begun();
+fn nothing_is_overwritten_and_a_discarded_rank_leaves_no_rows() {
+    let (mut recorder, trace, scratch) = begun();
+    recorder.advance(START_NS + SECOND).unwrap();
+    assert_eq!(count(&trace, Table::Processes), 1);
     let refusal = |path: &Path, rank| {
-        Recorder::create(path, process(rank))
+        crate::job::recorder(path, process(rank))
             .err()
             .unwrap()
             .to_string()
@@ -281,5 +284,5 @@ fn nothing_is_overwritten_and_a_discarded_trace_leaves_nothing() {
     assert!(Manifest::read(&trace).is_ok());
 
     recorder.discard();
-    assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 0);
+    assert!(Table::ALL.into_iter().all(|it| count(&trace, it) == 0));
 }

@@ -1,15 +1,31 @@
 //! A made-up training job, and a CUPTI that reports it late and out of order.
 
+use std::path::Path;
+
 use fastrand::Rng;
 use tracer_join::Recorder;
-use tracer_store::Error;
 use tracer_store::event::*;
 use tracer_store::names::Names;
+use tracer_store::writer::{Attempt, Place, Writer};
+use tracer_store::{Error, Folder, Process};
 
 pub const START_NS: i64 = 1_800_000_000_000_000_000;
 pub const MS: i64 = 1_000_000;
 const MAIN: Tid = Tid(4100);
 const AUTOGRAD: Tid = Tid(4177);
+
+/// Makes the folder `trace`, and a recorder of one rank in it, as a capture does.
+pub fn recorder(trace: &Path, process: Process) -> Result<Recorder, Error> {
+    Writer::create_folder(trace)?;
+    let (rank, tag) = (process.rank, "tag".to_owned());
+    let mut recorder = Recorder::aside(Folder::open(trace).unwrap().into(), process, tag.clone())?;
+    let attempt = Attempt {
+        tag,
+        ..Attempt::default()
+    };
+    recorder.move_to(Some(Place { rank, attempt }))?;
+    Ok(recorder)
+}
 
 #[derive(Clone, Copy)]
 pub struct Settings {

@@ -12,6 +12,7 @@ mod job;
 mod limits;
 mod places;
 mod properties;
+mod replay;
 mod spans;
 mod steps;
 mod watch;

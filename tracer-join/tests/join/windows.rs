@@ -34,7 +34,7 @@ struct Trace {
 impl Run {
     fn new(prepare: impl FnOnce(&mut Recorder)) -> Self {
         let scratch = tempfile::tempdir().unwrap();
-        let mut recorder = Recorder::create(&scratch.path().join("t"), process(0)).unwrap();
+        let mut recorder = crate::job::recorder(&scratch.path().join("t"), process(0)).unwrap();
         recorder.steps_from_spans(false);
         prepare(&mut recorder);
         recorder.begin(START_NS);

@@ -29,13 +29,13 @@ use self::tables::Tables;
 use crate::collectives::{Backend, CollectiveRow};
 use crate::coverage::Coverage;
 use crate::event::Device;
-use crate::held::{self, Draft};
+use crate::held::Draft;
 use crate::lockstep::Anchors;
 use crate::losses::{Loss, Losses};
 use crate::names::Names;
 use crate::rows::{
-    CallRow, CopyRow, InflationRow, KernelRow, MemoryRow, OpRow, Process, Sink, SourceRow, Status,
-    StepRow, SystemRow,
+    CallRow, CopyRow, InflationRow, KernelRow, MemoryRow, NamedSink, OpRow, Process, Sink,
+    SourceRow, Status, StepRow, SystemRow,
 };
 use crate::system::SystemEvent;
 use crate::{Error, Folder, Manifest, Table};
@@ -93,13 +93,6 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Makes the folder `trace`, which must not exist, and an incomplete trace in it.
-    pub fn create(trace: &Path, process: Process) -> Result<Self, Error> {
-        check_rank(process.rank)?;
-        Self::create_folder(trace)?;
-        Self::for_rank(trace, process)
-    }
-
     /// Makes an incomplete trace with no ranks. [`Self::for_rank`] adds them.
     pub fn create_folder(trace: &Path) -> Result<(), Error> {
         let path = trace.to_owned();
@@ -236,7 +229,7 @@ impl Writer {
         self.roll_and_draft(coverage, |_| {})
     }
 
-    /// As [`Self::roll`]. The rows that `draft` gives are [`held`] until the next roll.
+    /// As [`Self::roll`]. The rows that `draft` gives are [held](crate::held) until the next roll.
     pub fn roll_and_draft(
         &mut self,
         coverage: &Coverage,
@@ -328,14 +321,6 @@ impl Writer {
         result
     }
 
-    /// Writes the last rows and, if no write has ever failed, marks the trace complete.
-    pub fn finish(mut self, coverage: &Coverage) -> Result<Progress, Error> {
-        let progress = self.finish_rank(coverage)?;
-        self.trace.remove_if_empty(held::FOLDER);
-        Manifest::new(true).write_in(&self.trace)?;
-        Ok(progress)
-    }
-
     /// Writes the last rows, and leaves the trace incomplete.
     pub fn finish_rank(&mut self, coverage: &Coverage) -> Result<Progress, Error> {
         self.roll(coverage)?;
@@ -363,16 +348,8 @@ impl Writer {
         }
     }
 
-    /// Whether others may write the trace too.
-    pub fn is_shared(&self) -> bool {
-        !self.shared.attempt.tag.is_empty()
-    }
-
-    /// Removes the trace or, if it is shared, this writer's parts.
+    /// Removes this writer's parts.
     pub fn discard(self) {
-        if !self.is_shared() {
-            return self.trace.remove_all();
-        }
         // The caller is already reporting why there is no capture, which matters more.
         for draft in self.drafts.into_iter().flatten() {
             let _ = draft.give_way_to(None, &self.trace);
@@ -389,18 +366,17 @@ impl Writer {
 }
 
 fn check_place(rank: i32, attempt: &Attempt) -> Result<(), Error> {
-    let most = ids::MAX_ATTEMPTS;
-    match attempt.number < most {
-        true => check_rank(rank),
-        false => Err(Error::Attempts { rank, most }),
+    let (max, most) = (ids::MAX_RANK, ids::MAX_ATTEMPTS);
+    match rank {
+        _ if attempt.number >= most => Err(Error::Attempts { rank, most }),
+        0..=ids::MAX_RANK => Ok(()),
+        _ => Err(Error::Rank { rank, max }),
     }
 }
 
-fn check_rank(rank: i32) -> Result<(), Error> {
-    let max = ids::MAX_RANK;
-    match (0..=max).contains(&rank) {
-        true => Ok(()),
-        false => Err(Error::Rank { rank, max }),
+impl NamedSink for Writer {
+    fn names(&mut self) -> &mut Names {
+        &mut self.shared.names
     }
 }
 

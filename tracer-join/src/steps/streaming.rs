@@ -5,12 +5,13 @@
 
 use std::collections::VecDeque;
 
-use super::SECOND;
-use super::clues::{Clue, Mark};
-use super::meaning::Phase;
-use super::numbering::{Boundary, Numbering};
 use tracer_store::coverage::NEVER;
 use tracer_store::rows::{StepRow, StepSource};
+
+use super::clues::{Clue, Mark};
+use super::numbering::{Boundary, Numbering};
+use crate::meaning::Phase;
+use crate::time::SECOND;
 
 /// How long after an optimizer another may still join its step, if no backward pass comes between.
 const NEXT_OPTIMIZER_NS: i64 = 2 * SECOND;

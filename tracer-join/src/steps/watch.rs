@@ -1,15 +1,15 @@
 //! Steps from events that make no rows.
 
 use rustc_hash::FxHashMap;
-
-use super::clues::Mark;
-use super::is_interval;
-use super::meaning::{Meanings, Phase, Role};
-use super::steps::Steps;
 use tracer_store::coverage::NEVER;
 use tracer_store::event::{HostEvent, SpanToken, Tid};
 use tracer_store::names::Names;
 use tracer_store::rows::StepRow;
+
+use super::clues::Mark;
+use super::streaming::Steps;
+use crate::meaning::{Meanings, Phase, Role};
+use crate::time::is_interval;
 
 /// Far more than a job has open, unless their ends are being lost.
 const MAX_OPEN: usize = 4096;

@@ -2,26 +2,21 @@
 //!
 //! One collective may show as a c10d operator, a back end's range, a probed call and a kernel.
 
-mod live;
-mod replayed;
-
-pub use self::live::Collectives;
-pub use self::replayed::Replayed;
 use tracer_store::collectives::{Backend, CollectiveRow, Detail};
 use tracer_store::event::Execution;
 use tracer_store::rows::{Attribution, Status};
 
 /// What a process has shown that says more than a span does.
 #[derive(Clone, Default)]
-struct Witnesses {
-    device: bool,
-    gloo_ranges: bool,
-    gloo_probes: bool,
+pub struct Witnesses {
+    pub device: bool,
+    pub gloo_ranges: bool,
+    pub gloo_probes: bool,
 }
 
 impl Witnesses {
     /// Whether a row that was made from a span would repeat another.
-    fn supersede(&self, row: &CollectiveRow) -> bool {
+    pub fn supersede(&self, row: &CollectiveRow) -> bool {
         // gloo's sends and receives do not pass the probed functions.
         let is_probed = self.gloo_probes && !row.detail.operation.is_point_to_point();
         match row.backend {
@@ -32,7 +27,12 @@ impl Witnesses {
     }
 }
 
-fn of_kernel(backend: Backend, detail: Detail, ran: &Execution, by: Attribution) -> CollectiveRow {
+pub fn of_kernel(
+    backend: Backend,
+    detail: Detail,
+    ran: &Execution,
+    by: Attribution,
+) -> CollectiveRow {
     CollectiveRow {
         detail,
         backend,

@@ -1,14 +1,15 @@
 //! Decides when one thread's calls have waited long enough, and writes them.
 
+use tracer_store::Source;
+use tracer_store::event::{CallClass, Tid};
+use tracer_store::losses::Loss;
+use tracer_store::rows::{CallRow, Sink};
+
 use super::device::{DeviceWork, Link};
 use super::host::Host;
 use super::pairing::{Hit, MAX_SKEW_NS, Pairing, Record, Sighting};
 use super::spans::{Context, Spans};
 use super::{Output, SECOND};
-use tracer_store::Source;
-use tracer_store::event::{CallClass, Tid};
-use tracer_store::losses::Loss;
-use tracer_store::rows::{CallRow, Sink};
 
 /// How long after its hit a call has surely started, and has surely returned if it is a launch.
 const STARTED_NS: i64 = SECOND / 1000;

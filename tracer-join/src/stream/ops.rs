@@ -4,17 +4,17 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-
-use super::queue::Queue;
-use super::selection::Selector;
-use super::spans::Context;
-use super::steps::Steps;
-use super::{Output, SECOND};
 use tracer_store::Source;
 use tracer_store::coverage::NEVER;
 use tracer_store::event::{NameId, SpanKind, Tid};
 use tracer_store::losses::Loss;
 use tracer_store::rows::{Inputs, OpRow, Serial, Sink, Status};
+
+use super::queue::Queue;
+use super::selection::Selector;
+use super::spans::Context;
+use super::{Output, SECOND};
+use crate::steps::Steps;
 
 /// Rows take the least room in order of start, so an open span holds up later ones for this long.
 const HOLD_NS: i64 = SECOND;

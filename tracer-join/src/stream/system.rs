@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 
-use super::Output;
-use super::steps::Steps;
 use tracer_store::rows::{Sink, SystemRow};
 use tracer_store::system::SystemEvent;
+
+use super::Output;
+use crate::steps::Steps;
 
 const MAX_WAITING: usize = 100_000;
 

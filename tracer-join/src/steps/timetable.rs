@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use super::clues::Mark;
-use super::meaning::{Meanings, Phase, Role};
-use super::steps::Steps;
 use tracer_store::coverage::NEVER;
 use tracer_store::event::{NameId, SpanKind};
 use tracer_store::names::Names;
 use tracer_store::rows::StepRow;
+
+use super::clues::Mark;
+use super::streaming::Steps;
+use crate::meaning::{Meanings, Phase, Role};
 
 /// When each step ran. There may be gaps between them.
 #[derive(Default)]

@@ -6,16 +6,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::meaning::{call_origin, graph_origin};
-use super::pairing::Record;
-use super::queue::{Queue, sort_key};
-use super::spans::Context;
-use super::{Output, ROUND_EVENTS, SECOND, is_interval};
 use tracer_store::Source;
 use tracer_store::coverage::Coverage;
 use tracer_store::event::{CallClass, Execution, Kernel, Transfer};
 use tracer_store::losses::Loss;
 use tracer_store::rows::{Attribution, CopyRow, KernelRow, Origin, Serial, Sink};
+
+use super::pairing::Record;
+use super::queue::{Queue, sort_key};
+use super::spans::Context;
+use super::{Output, ROUND_EVENTS, SECOND, is_interval};
+use crate::meaning::{call_origin, graph_origin};
 
 /// How many calls are remembered for work that is still in the GPU's queue, or in CUPTI's.
 const MAX_LINKS: usize = 250_000;
@@ -358,7 +359,7 @@ fn write(task: &Task, link: Option<&Link>, out: &mut Output<impl Sink>) {
     if let Some(&Link { launched_ns, .. }) = link
         && let Some(since_ns) = out.coverage.live_since(Source::Cupti, launched_ns)
     {
-        out.selector.leads.note(since_ns, launched_ns, execution);
+        out.selector.backlogs.note(since_ns, launched_ns, execution);
     }
     let by_call = link.map_or(Origin::None, |link| link.origin);
     let by_graph = graph_origin(execution);

@@ -1,12 +1,13 @@
 //! Holds allocations until their step is known.
 
+use tracer_store::event::Allocation;
+use tracer_store::rows::{MemoryRow, Sink};
+
 use super::Output;
 use super::ops::Ops;
 use super::queue::Queue;
 use super::spans::Context;
-use super::steps::Steps;
-use tracer_store::event::Allocation;
-use tracer_store::rows::{MemoryRow, Sink};
+use crate::steps::Steps;
 
 const MAX_WAITING: usize = 200_000;
 

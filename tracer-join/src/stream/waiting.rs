@@ -1,5 +1,9 @@
 //! Everything that waits in the join, and the limits that keep it small.
 
+use tracer_store::Source;
+use tracer_store::coverage::NEVER;
+use tracer_store::rows::Sink;
+
 use super::calls::Deadlines;
 use super::collectives::Collectives;
 use super::device::DeviceWork;
@@ -8,9 +12,6 @@ use super::memory::Allocations;
 use super::pairing::Pairing;
 use super::system::SystemEvents;
 use super::{Output, SECOND};
-use tracer_store::Source;
-use tracer_store::coverage::NEVER;
-use tracer_store::rows::Sink;
 
 // At 32, 40, 96, 16 and 32 bytes each.
 const MAX_HITS: usize = 350_000;
@@ -29,7 +30,7 @@ const SAMPLE: usize = 64;
 const MAX_CUTS: usize = 12;
 
 #[derive(Clone, Default)]
-pub struct Backlog {
+pub struct Waiting {
     pub threads: Threads,
     pub host: Host,
     pub device: DeviceWork,
@@ -37,7 +38,7 @@ pub struct Backlog {
     pub system: SystemEvents,
 }
 
-impl Backlog {
+impl Waiting {
     pub fn records(&self) -> usize {
         self.threads.sum(|thread| thread.calls.waiting_records())
     }

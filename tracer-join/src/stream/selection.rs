@@ -5,10 +5,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::lead::Leads;
-use super::steps::{Hold, Steps};
 use tracer_store::Source;
 use tracer_store::coverage::{Coverage, NEVER};
+
+use crate::backlog::Backlogs;
+use crate::steps::{Hold, Steps};
 
 /// Which rows a trace keeps.
 pub enum Selection {
@@ -41,7 +42,7 @@ pub struct Selector {
     step_start_ns: Option<i64>,
     /// What is added to a step's number before it is looked for in the selection.
     pub shift: i64,
-    pub leads: Leads,
+    pub backlogs: Backlogs,
 }
 
 impl Selector {
@@ -179,7 +180,7 @@ impl Selector {
 
     /// Cuts each source's intervals down to the times of which its rows are kept.
     pub fn clip(&self, coverage: &mut Coverage) {
-        coverage.drained = self.leads.drained().collect();
+        coverage.drained = self.backlogs.drained().collect();
         if !self.is_on() {
             return;
         }

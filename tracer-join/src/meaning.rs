@@ -1,11 +1,12 @@
 //! What the names of spans and kernels tell.
 
-use crate::communication;
-use crate::demangle::demangle;
 use tracer_store::collectives::{Backend, Operation};
 use tracer_store::event::{BACKWARD, CallClass, Execution, NameId, SpanKind};
 use tracer_store::names::Names;
 use tracer_store::rows::Origin;
+
+use crate::communication;
+use crate::demangle::demangle;
 
 /// The part that a span plays in a training loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

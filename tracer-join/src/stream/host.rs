@@ -3,16 +3,16 @@
 use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
+use tracer_store::coverage::NEVER;
+use tracer_store::event::{CallClass, NameId, SpanKind, SpanToken, Tid};
 
 use super::calls::Calls;
-use super::clues::Mark;
-use super::meaning::Role;
 use super::ops::{Fate, Ops};
 use super::pairing::{Hit, Pairing};
 use super::spans::{Span, Spans};
-use super::steps::Steps;
-use tracer_store::coverage::NEVER;
-use tracer_store::event::{CallClass, NameId, SpanKind, SpanToken, Tid};
+use crate::meaning::Role;
+use crate::steps::Mark;
+use crate::steps::Steps;
 
 /// Beyond this many threads the least active are forgotten, and at the most new ones are dropped.
 /// A thread that has ended is needed until CUPTI has reported its calls.

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
-
-use super::{Witnesses, of_kernel};
 use tracer_store::collectives::{Backend, CollectiveRow, Detail, Operation, element_bytes};
 use tracer_store::event::Kernel;
 use tracer_store::rows::{Attribution, Inputs, OpRow, Serial, Sink};
+
+use crate::collectives::{Witnesses, of_kernel};
 
 type ByStart = BTreeMap<(i64, Option<u32>), Vec<CollectiveRow>>;
 

@@ -6,7 +6,6 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashSet;
-
 use tracer_store::collectives::CollectiveRow;
 use tracer_store::event::{CallClass, NameId};
 use tracer_store::rows::{

@@ -5,7 +5,6 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
-
 use tracer_store::event::Execution;
 
 /// Work that starts later than this after its launch stood behind other work.
@@ -23,9 +22,9 @@ struct Stream {
 
 /// By the start of each interval, and then by device and stream.
 #[derive(Clone, Default)]
-pub struct Leads(BTreeMap<i64, FxHashMap<(u32, u32), Stream>>);
+pub struct Backlogs(BTreeMap<i64, FxHashMap<(u32, u32), Stream>>);
 
-impl Leads {
+impl Backlogs {
     /// Notes work that is kept, and was launched in the interval that began at `since_ns`.
     pub fn note(&mut self, since_ns: i64, launched_ns: i64, work: &Execution) {
         let streams = self.0.entry(since_ns).or_default();

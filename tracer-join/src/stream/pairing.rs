@@ -6,10 +6,11 @@
 
 use std::ops::RangeInclusive;
 
-use super::queue::{Queue, sort_key};
-use super::spans::Context;
 use tracer_store::coverage::NEVER;
 use tracer_store::event::{CallClass, NameId};
+
+use super::queue::{Queue, sort_key};
+use super::spans::Context;
 
 /// The most that CUPTI's clock and the probes' may disagree by.
 pub const MAX_SKEW_NS: i64 = 10_000;

@@ -1,9 +1,10 @@
 //! The spans that are open on one thread, now and in the recent past.
 
-use super::meaning::Role;
-use super::queue::Queue;
 use tracer_store::event::{NameId, SpanKind, SpanToken};
 use tracer_store::rows::Serial;
+
+use super::queue::Queue;
+use crate::meaning::Role;
 
 /// It leaves a serial 42 bits, which are four trillion spans.
 const NAME_BITS: u32 = 20;

@@ -3,15 +3,15 @@
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
-
-use super::{Witnesses, of_kernel};
-use crate::join::steps::Steps;
-use crate::join::{Output, PATIENCE_NS, SECOND};
 use tracer_store::Source;
 use tracer_store::collectives::{Backend, Call, CollectiveRow, Course, Operation};
 use tracer_store::coverage::NEVER;
 use tracer_store::event::{Ending, Kernel, NameId, SpanToken, Tid};
 use tracer_store::rows::{Attribution, Origin, Sink, Status};
+
+use super::{Output, PATIENCE_NS, SECOND};
+use crate::collectives::{Witnesses, of_kernel};
+use crate::steps::Steps;
 
 /// How long a span waits to learn that a back end tells of the same collectives.
 const DOUBT_NS: i64 = 4 * SECOND;
@@ -213,7 +213,7 @@ impl Collectives {
     }
 
     /// Writes the rows that are ready. `now_ns` is [`NEVER`] at the end.
-    pub(in crate::join) fn release(now_ns: i64, steps: &Steps, out: &mut Output<impl Sink>) {
+    pub(super) fn release(now_ns: i64, steps: &Steps, out: &mut Output<impl Sink>) {
         let (all, coverage) = (&mut *out.collectives, out.coverage);
         if now_ns == NEVER {
             all.ended

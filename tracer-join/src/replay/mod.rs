@@ -3,22 +3,24 @@
 //! Its rules are those of a live capture. But spans come with their ends and steps are known, so
 //! nothing waits, and none of the limits on waiting applies.
 
+mod collectives;
+
 use std::sync::Arc;
 
-use super::collectives::Replayed;
-use super::lead::Leads;
-use super::meaning::{Meanings, Role, call_origin, graph_origin};
-use super::timetable::Timetable;
 use tracer_store::collectives::{CollectiveRow, Detail};
 use tracer_store::coverage::{Coverage, NEVER};
 use tracer_store::event::{
     Allocation, CallClass, Execution, Kernel, NameId, SpanKind, Tid, Transfer,
 };
 use tracer_store::rows::{
-    Attribution, CallRow, CopyRow, Inputs, KernelRow, MemoryRow, OpRow, Origin, Serial, Sink,
+    Attribution, CallRow, CopyRow, Inputs, KernelRow, MemoryRow, NamedSink, OpRow, Origin, Serial,
     Status,
 };
-use tracer_store::writer::Writer;
+
+use self::collectives::Replayed;
+use crate::backlog::Backlogs;
+use crate::meaning::{Meanings, Role, call_origin, graph_origin};
+use crate::steps::Timetable;
 
 /// How many consecutive keys are remembered. Far more ops than a launch can trail its own by.
 const KEYS: usize = 1 << 18;
@@ -112,7 +114,7 @@ pub struct Replay {
     meanings: Meanings,
     timetable: Timetable,
     collectives: Replayed,
-    leads: Leads,
+    backlogs: Backlogs,
     /// The sum of the work so far.
     work_ns: i64,
     threads: Vec<Thread>,
@@ -127,14 +129,14 @@ impl Replay {
     pub fn new(
         timetable: Timetable,
         collectives: Option<Vec<CollectiveRow>>,
-        out: &mut Writer,
+        out: &mut impl NamedSink,
     ) -> Self {
         timetable.rows().iter().for_each(|&row| out.step(row));
         Self {
             meanings: Meanings::default(),
             timetable,
             collectives: Replayed::new(collectives),
-            leads: Leads::default(),
+            backlogs: Backlogs::default(),
             work_ns: 0,
             threads: Vec::new(),
             keyed: vec![None; KEYS],
@@ -144,7 +146,7 @@ impl Replay {
     }
 
     /// Of spans that start together, the longest must come first.
-    pub fn span(&mut self, span: WholeSpan<'_>, out: &mut Writer) {
+    pub fn span(&mut self, span: WholeSpan<'_>, out: &mut impl NamedSink) {
         let WholeSpan { kind, name, .. } = span;
         let serial = next(&mut self.next_op);
         let is_collective = self.meanings.role(kind, name, out.names()) == Role::Collective;
@@ -198,7 +200,7 @@ impl Replay {
 
     /// An op leaves a task for another thread to launch. The task belongs to PyTorch's operator,
     /// not to the backend's wrapper inside it, whose name has no namespace.
-    pub fn enqueue(&mut self, tid: Tid, time_ns: i64, key: i64, out: &mut Writer) {
+    pub fn enqueue(&mut self, tid: Tid, time_ns: i64, key: i64, out: &mut impl NamedSink) {
         let spans = &mut self.thread(tid).spans;
         spans.enter(time_ns, time_ns);
         let names = out.names();
@@ -223,7 +225,7 @@ impl Replay {
     }
 
     /// `None` for a driver call inside a runtime call with its id, which is not a row of its own.
-    pub fn call(&mut self, call: WholeCall, out: &mut Writer) -> Option<Launch> {
+    pub fn call(&mut self, call: WholeCall, out: &mut impl NamedSink) -> Option<Launch> {
         let (start_ns, dur_ns) = (call.start_ns, call.dur_ns.unwrap_or(0));
         let thread = self.thread(call.tid);
         if let Some(id) = call.correlation_id.filter(|&id| id != 0) {
@@ -263,7 +265,7 @@ impl Replay {
         })
     }
 
-    pub fn allocation(&mut self, allocation: Allocation, out: &mut Writer) {
+    pub fn allocation(&mut self, allocation: Allocation, out: &mut impl NamedSink) {
         let Allocation { tid, time_ns, .. } = allocation;
         out.memory(MemoryRow {
             op: self.thread(tid).spans.enter(time_ns, time_ns).innermost,
@@ -278,7 +280,7 @@ impl Replay {
         kernel: Kernel,
         launch: Launch,
         given: Option<Detail>,
-        out: &mut Writer,
+        out: &mut impl NamedSink,
     ) {
         let (name, by_name) = self.meanings.kernel(kernel.name, out.names());
         let mut attribution = self.work(&kernel.execution, launch);
@@ -294,7 +296,7 @@ impl Replay {
         });
     }
 
-    pub fn copy(&mut self, transfer: Transfer, launch: Launch, out: &mut Writer) {
+    pub fn copy(&mut self, transfer: Transfer, launch: Launch, out: &mut impl NamedSink) {
         out.copy(CopyRow {
             attribution: self.work(&transfer.execution, launch),
             transfer,
@@ -303,11 +305,11 @@ impl Replay {
 
     /// Takes out of `coverage` the time in which the device ran work from before the recording.
     pub fn note_backlog(&self, coverage: &mut Coverage) {
-        let drained = coverage.start_ns().zip(self.leads.drained().next());
+        let drained = coverage.start_ns().zip(self.backlogs.drained().next());
         (coverage.drained).extend(drained.map(|(since_ns, (_, until_ns))| (since_ns, until_ns)));
     }
 
-    pub fn finish(self, out: &mut Writer) {
+    pub fn finish(self, out: &mut impl NamedSink) {
         self.collectives.finish(out);
     }
 
@@ -315,7 +317,7 @@ impl Replay {
     fn work(&mut self, execution: &Execution, launch: Launch) -> Attribution {
         // To stand behind work that was recorded is no sign of a backlog.
         let launched_ns = launch.returned_ns.unwrap_or(execution.start_ns);
-        (self.leads).note(0, launched_ns.saturating_add(self.work_ns), execution);
+        (self.backlogs).note(0, launched_ns.saturating_add(self.work_ns), execution);
         self.work_ns = (self.work_ns).saturating_add(execution.end_ns - execution.start_ns);
         Attribution {
             origin: launch.attribution.origin.min(graph_origin(execution)),

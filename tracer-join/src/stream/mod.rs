@@ -4,43 +4,20 @@
 //! Everything that waits is bounded by time and by count. At either bound it is written with what
 //! is known, and what it then lacks is counted as a loss.
 
-mod backlog;
 mod calls;
-mod clues;
 mod collectives;
 mod device;
 mod host;
-mod lead;
-mod meaning;
+mod inference;
 mod memory;
-mod numbering;
 mod ops;
 mod pairing;
 mod queue;
-mod replay;
 mod selection;
 mod spans;
-mod steps;
 mod system;
-mod timetable;
-mod watch;
+mod waiting;
 
-use self::backlog::{Backlog, MAX_RECORDS};
-use self::calls::Deadlines;
-use self::collectives::Collectives;
-use self::device::Task;
-use self::host::Opening;
-use self::meaning::{Meanings, Role};
-use self::ops::Fate;
-use self::pairing::Record;
-pub use self::replay::{Described, Launch, Replay, WholeCall, WholeSpan};
-pub use self::selection::Selection;
-use self::selection::Selector;
-use self::steps::Steps;
-pub use self::timetable::{StepFinder, Timetable};
-use self::watch::StepSpans;
-pub use self::watch::StepWatch;
-use crate::inputs::Describer;
 use tracer_store::collectives::{Call, CollectiveRow};
 use tracer_store::coverage::Coverage;
 use tracer_store::event::{
@@ -51,9 +28,21 @@ use tracer_store::names::Names;
 use tracer_store::rows::{Origin, Sink};
 use tracer_store::system::SystemEvent;
 
-const SECOND: i64 = 1_000_000_000;
-/// The year 2116. Later times are garbage, and sums of earlier ones cannot overflow.
-const MAX_TIME_NS: i64 = 1 << 62;
+use self::calls::Deadlines;
+use self::collectives::Collectives;
+use self::device::Task;
+use self::host::Opening;
+pub use self::inference::Inference;
+use self::ops::Fate;
+use self::pairing::Record;
+pub use self::selection::Selection;
+use self::selection::Selector;
+use self::waiting::{MAX_RECORDS, Waiting};
+use crate::inputs::Describer;
+use crate::meaning::{Meanings, Role};
+use crate::steps::StepSpans;
+use crate::steps::Steps;
+use crate::time::{MAX_TIME_NS, SECOND, is_interval};
 
 /// The longest that anything waits: for CUPTI's record, for its call, or for its step.
 const PATIENCE_NS: i64 = 30 * SECOND;
@@ -84,7 +73,7 @@ pub struct Join {
     pub coverage: Coverage,
     losses: Losses,
     meanings: Meanings,
-    backlog: Backlog,
+    waiting: Waiting,
     selector: Selector,
     collectives: Collectives,
     step_spans: StepSpans,
@@ -100,23 +89,23 @@ pub struct Join {
 
 impl Join {
     pub fn select(&mut self, selection: Selection) {
-        self.selector = Selector::new(selection, &mut self.backlog.host.steps);
+        self.selector = Selector::new(selection, &mut self.waiting.host.steps);
         self.selector.clip(&mut self.coverage);
-        self.backlog.host.is_intermittent = true;
+        self.waiting.host.is_intermittent = true;
     }
 
     pub fn await_shift(&mut self) {
-        self.backlog.host.steps.await_shift(true);
+        self.waiting.host.steps.await_shift(true);
     }
 
     pub fn shift_steps(&mut self, shift: i64) {
         self.selector.shift = shift;
-        self.backlog.host.steps.await_shift(false);
+        self.waiting.host.steps.await_shift(false);
     }
 
     pub fn step_on(&mut self, name: &str) {
         self.meanings.step_on(name);
-        self.backlog.host.steps.only_named();
+        self.waiting.host.steps.only_named();
     }
 
     pub fn steps_from_spans(&mut self, from_spans: bool) {
@@ -130,13 +119,13 @@ impl Join {
             return;
         }
         self.round_events += 1;
-        let steps = &mut self.backlog.host.steps;
+        let steps = &mut self.waiting.host.steps;
         self.step_spans
             .event(event, &mut self.meanings, names, steps);
     }
 
     pub fn inputs(&mut self, tid: Tid, token: SpanToken, inputs: &[Input], names: &Names) {
-        let Some(thread) = self.backlog.threads.by_tid.get_mut(&tid) else {
+        let Some(thread) = self.waiting.threads.by_tid.get_mut(&tid) else {
             return;
         };
         let Some(depth) = thread.spans.find(token) else {
@@ -150,7 +139,7 @@ impl Join {
             self.losses.add(Loss::ShapesDropped, 1);
         }
         span.has_flops = described.flops.is_some();
-        self.backlog.host.ops.describe(span.serial, described);
+        self.waiting.host.ops.describe(span.serial, described);
     }
 
     pub fn allocation(&mut self, allocation: Allocation) {
@@ -160,16 +149,16 @@ impl Join {
         }
         self.round_events += 1;
         self.latest_host_ns = self.latest_host_ns.max(time_ns);
-        let thread = self.backlog.threads.by_tid.get(&tid);
+        let thread = self.waiting.threads.by_tid.get(&tid);
         let context = thread.and_then(|thread| thread.spans.context_at(time_ns));
-        self.backlog
+        self.waiting
             .allocations
             .add(allocation, context.unwrap_or_default());
     }
 
     pub fn system(&mut self, event: SystemEvent) {
         self.round_events += 1;
-        self.backlog.system.add(event);
+        self.waiting.system.add(event);
     }
 
     pub fn collective(&mut self, call: Call) {
@@ -179,9 +168,9 @@ impl Join {
 
     /// The time, and the time before which no row waits for its step and no call for its record.
     pub(crate) fn settled(&self) -> (i64, i64) {
-        let threads = self.backlog.threads.by_tid.values();
+        let threads = self.waiting.threads.by_tid.values();
         let hits = threads.filter_map(|thread| thread.calls.pairing.hits.front());
-        let horizon_ns = self.backlog.host.steps.horizon();
+        let horizon_ns = self.waiting.host.steps.horizon();
         (
             self.now_ns(),
             hits.fold(horizon_ns, |ns, hit| ns.min(hit.time_ns)),
@@ -190,7 +179,7 @@ impl Join {
 
     /// About the time of the earliest row that is held back.
     pub(crate) fn oldest_held_ns(&self) -> i64 {
-        let Backlog { host, device, .. } = &self.backlog;
+        let Waiting { host, device, .. } = &self.waiting;
         let oldest = [
             host.ops.oldest_long_ns(),
             device.oldest_ns(),
@@ -204,7 +193,7 @@ impl Join {
 
     /// About how many rows are held back.
     pub fn held_rows(&self) -> usize {
-        self.backlog.host.ops.waiting() + self.backlog.device.waiting() + self.records
+        self.waiting.host.ops.waiting() + self.waiting.device.waiting() + self.records
     }
 
     pub fn host(&mut self, event: HostEvent, names: &Names) {
@@ -214,7 +203,7 @@ impl Join {
         }
         self.round_events += 1;
         self.latest_host_ns = self.latest_host_ns.max(time_ns);
-        let Backlog { threads, host, .. } = &mut self.backlog;
+        let Waiting { threads, host, .. } = &mut self.waiting;
         let Some(thread) = threads.get(tid, time_ns) else {
             let is_row = !matches!(event, HostEvent::Close { .. });
             return self.losses.add(Loss::TooManyThreads, is_row.into());
@@ -275,12 +264,12 @@ impl Join {
             return self.losses.add(Loss::QueueFull, 1);
         }
         let arrived_ns = self.now_ns();
-        let Some(thread) = self.backlog.threads.get(call.tid, arrived_ns) else {
+        let Some(thread) = self.waiting.threads.get(call.tid, arrived_ns) else {
             return self.losses.add(Loss::TooManyThreads, 1);
         };
         self.records += 1;
         thread.calls.arrivals.push(Record {
-            id: self.backlog.device.widen(call.correlation_id),
+            id: self.waiting.device.widen(call.correlation_id),
             start_ns: call.start_ns,
             end_ns: call.end_ns,
             arrived_ns,
@@ -325,9 +314,9 @@ impl Join {
             selector: &mut self.selector,
             collectives: &mut self.collectives,
         };
-        self.backlog
+        self.waiting
             .round(now_ns, self.latest_host_ns, deadlines, out);
-        self.records = self.backlog.records();
+        self.records = self.waiting.records();
         self.selector.clip(&mut self.coverage);
     }
 
@@ -344,7 +333,7 @@ impl Join {
             selector: &mut self.selector,
             collectives: &mut self.collectives,
         };
-        self.backlog.finish(out);
+        self.waiting.finish(out);
         self.selector.clip(&mut self.coverage);
     }
 
@@ -363,11 +352,6 @@ impl Join {
 
     fn task(&mut self, task: Task) {
         self.round_events += 1;
-        self.backlog.device.add(task, self.now_ns());
+        self.waiting.device.add(task, self.now_ns());
     }
-}
-
-/// Whether two times can be the start and the end of something.
-pub fn is_interval(start_ns: i64, end_ns: i64) -> bool {
-    0 < start_ns && start_ns <= end_ns && end_ns < MAX_TIME_NS
 }

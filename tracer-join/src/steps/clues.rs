@@ -1,6 +1,6 @@
 //! The evidence for steps, and how much of each kind it takes.
 
-use super::meaning::Phase;
+use crate::meaning::Phase;
 
 /// The start or the end of a span that tells of steps.
 #[derive(Clone, Copy, Debug)]
