@@ -278,9 +278,9 @@ fn a_record_that_comes_too_late_makes_no_second_row() {
     c.op("prompt", |c| c.launch("k"));
 
     let expected = [
-        Loss::KernelWithoutCall,
         Loss::LaunchUnreported,
         Loss::RecordLate,
+        Loss::KernelWithoutCall,
     ];
     assert_eq!(c.finish(), expected.map(|loss| (loss, 1)));
     assert_eq!(
