@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.failure import Failure, require
 from bench.plan import STANDARD, Traced
 from bench.systrace import Systrace
+from jobs.failure import Failure, require
 
 LEAST_ATTRIBUTED = 0.999
 

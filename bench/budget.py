@@ -8,12 +8,12 @@ from typing import Any
 
 from bench.audit import LOSSES, require_tier
 from bench.bootstrap import change
-from bench.failure import require
 from bench.pair import Pair
 from bench.plan import STANDARD
 from bench.report import Row, judged
 from bench.rounds import scratch_path, traced_window
 from bench.systrace import Systrace
+from jobs.failure import require
 
 LEAST_NAMED = 0.99
 # A budget that fits may still leave out the steps in which the sources come and go.

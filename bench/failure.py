@@ -1,21 +1,10 @@
-"""The one exception that a measurement raises on purpose."""
+"""How a benchmark ends when a measurement fails."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-
-class Failure(Exception):
-    """Something went wrong with the job or its trace. `stderr` is what the culprit said."""
-
-    def __init__(self, message: str, stderr: str = "") -> None:
-        super().__init__(message)
-        self.stderr = stderr
-
-
-def require(condition: object, message: str, stderr: str = "") -> None:
-    if not condition:
-        raise Failure(message, stderr)
+from jobs.failure import Failure
 
 
 @contextmanager

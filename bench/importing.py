@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from bench.failure import exit_on_failure, require
+from bench.failure import exit_on_failure
 from bench.grow import Grown, grow
 from bench.report import verdict
 from bench.systrace import Systrace
+from jobs.failure import require
 
 HTA = """
 import sys

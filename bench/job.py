@@ -1,32 +1,23 @@
-"""Starts and drives a job. This side never imports PyTorch."""
+"""The benchmark's side of worker.py."""
 
-import json
 import os
-import select
-import signal
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-from bench.failure import Failure, require
+import jobs.job
 from bench.plan import Workload
+from jobs.failure import require
+from jobs.process import Process
 
 # `python -m bench.worker` works from here.
 FOLDER = Path(__file__).resolve().parent.parent
-HANG_SECONDS = 300
 # The first steps after a pause, or after a tracer starts, run on cold caches.
 SETTLE_SECONDS = 0.05
-
-
-class Ended(Failure):
-    """The job, or its launcher, exited or was killed."""
 
 
 @dataclass
@@ -62,60 +53,39 @@ def threads_of(pid: int) -> set[int]:
     return {int(tid) for tid in os.listdir(f"/proc/{pid}/task")}
 
 
-class Job:
+class Job(jobs.job.Job):
     """A warmed-up job in a process of its own, which ends with the `with` block."""
+
+    # What runs a job that has no launcher. A run that judges no timing may put a fork server here.
+    python: Sequence[str] = (sys.executable,)
 
     def __init__(
         self,
         workload: Workload,
-        launcher: Sequence[str] = (),
+        launcher: Sequence[object] = (),
         settings: Mapping[str, str] | None = None,
     ) -> None:
+        python = [*launcher, sys.executable] if launcher else self.python
+        command = [*python, "-m", "bench.worker", workload.model, workload.device]
+        super().__init__(Process(command, {**os.environ, **(settings or {})}, FOLDER))
         self.workload = workload
-        self._launcher = launcher
-        self._environment = {**os.environ, **(settings or {})}
         self.about: dict[str, str] = {}
 
     def __enter__(self) -> "Job":
-        self._log = tempfile.NamedTemporaryFile("a")
-        worker = [sys.executable, "-m", "bench.worker", self.workload.model, self.workload.device]
-        self._process = subprocess.Popen(
-            [*self._launcher, *worker],
-            cwd=FOLDER,
-            env=self._environment,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            bufsize=0,
-            # A group of its own, so that a launcher and its job end together.
-            start_new_session=True,
-        )
-        self._received = b""
         return self
 
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
-        with self._process, self._log:
-            if isinstance(error, Failure) and (said := self.stderr()):
-                error.stderr += f"\nJob {self.pid} said:\n{said}"
-
-    def stderr(self) -> str:
-        return Path(self._log.name).read_text(errors="replace")
+    def __exit__(self, *failure: object) -> None:
+        self.process.__exit__(*failure)
 
     def finish(self) -> None:
         """Lets the job, and so its launcher, exit by itself."""
-        self._process.communicate(timeout=HANG_SECONDS)
-        if self._process.returncode != 0:
-            raise self._death()
-
-    @property
-    def pid(self) -> int:
-        return self._process.pid
+        self.process.stdin.close()
+        status = self.process.wait()
+        require(status == 0, f"the job ended with status {status}")
 
     def wait_until_warm(self) -> None:
         """Apart from starting, so that several jobs can import PyTorch at once."""
-        self.about = self.about or self._receive()
+        self.about = self.about or self.listen()
 
     @contextmanager
     def training(
@@ -133,17 +103,14 @@ class Job:
         """
         self.wait_until_warm()
         tools = {"profiler": profiler, "export": export and str(export), "cupti": cupti}
-        self._send({**tools, "freely": freely})
-        self._receive()
+        self.ask("train", {**tools, "freely": freely})
         run = Run()
         yield run
-        self._send({})
-        vars(run).update(self._receive())
+        vars(run).update(self.ask("stop"))
 
     def take_turn(self, steps: int) -> list[int]:
         """Runs some steps, and returns their durations."""
-        self._send({"steps": steps})
-        return [took for _, took in self._receive()["steps"]]
+        return [took for _, took in self.ask("turn", steps)]
 
     def train(
         self, seconds: float, profiler: Mapping[str, bool] | None = None, export: Path | None = None
@@ -151,26 +118,3 @@ class Job:
         with self.training(profiler, export) as run:
             time.sleep(SETTLE_SECONDS + seconds)
         return run
-
-    def _send(self, message: dict[str, Any]) -> None:
-        assert self._process.stdin
-        try:
-            self._process.stdin.write(json.dumps(message).encode() + b"\n")
-        except BrokenPipeError:
-            raise self._death() from None
-
-    def _receive(self) -> dict[str, Any]:
-        replies = self._process.stdout
-        assert replies
-        while b"\n" not in self._received:
-            ready, _, _ = select.select([replies], [], [], HANG_SECONDS)
-            require(ready, f"the job has not answered for {HANG_SECONDS} s")
-            if not (data := replies.read(1 << 16)):
-                raise self._death()
-            self._received += data
-        line, self._received = self._received.split(b"\n", 1)
-        message: dict[str, Any] = json.loads(line)
-        return message
-
-    def _death(self) -> Failure:
-        return Ended(f"the job ended with status {self._process.wait()}")

@@ -6,11 +6,12 @@ import subprocess
 from pathlib import Path
 
 from bench.audit import TOTALS
-from bench.failure import exit_on_failure, require
+from bench.failure import exit_on_failure
 from bench.importing import cost_of
 from bench.report import verdict
 from bench.rounds import scratch_path
 from bench.systrace import Systrace
+from jobs.failure import require
 
 RANKS, LATE_RANK, LEAST_EVENTS = 1024, 777, 100_000_000
 REPORT_SECONDS, REPORT_RSS_MB = 60, 2000

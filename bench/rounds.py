@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.audit import Contents, audit
-from bench.failure import Failure, require
 from bench.job import Job
 from bench.plan import STANDARD, Compared, PlainCupti, Profiled, Traced, Variant, Workload
-from bench.systrace import Capture, Systrace
+from bench.systrace import Systrace, Usage
 from bench.turns import Turn, Turns, overall, step_ms, typical
+from jobs.failure import Failure, require
 
 # Untimed, once the tools are on. Operators reach their stubs only after their first calls, and
 # launches are probed until CUPTI's first buffers have come.
@@ -158,7 +158,7 @@ class Window:
     """A capture of a job that trains freely."""
 
     step_ms: float
-    capture: Capture
+    capture: Usage
     contents: Contents
 
 

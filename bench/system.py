@@ -6,11 +6,11 @@ from statistics import fmean
 
 from bench.audit import audit
 from bench.bootstrap import median_of
-from bench.failure import require
 from bench.pair import Pair, Runs, Slices
 from bench.report import Row, judged
 from bench.rounds import scratch_path
 from bench.systrace import Systrace
+from jobs.failure import require
 
 SECONDS = 1
 # systrace's options, and the tables that must then have rows.

@@ -14,7 +14,6 @@ from bench import report
 from bench.audit import require_tier, uniform_counts
 from bench.bootstrap import change, median_of, ratio_of_medians
 from bench.budget import is_full_detail, misnamed
-from bench.failure import Failure
 from bench.grow import grow
 from bench.job import Run
 from bench.plain_cupti import RECORDED_CALL
@@ -22,6 +21,7 @@ from bench.plan import PROFILER, STANDARD, TRANSFORMER
 from bench.rounds import Sample
 from bench.self_measured import CANNOT_TELL, CLOSE, SILENT, WRONG, outcome
 from bench.turns import Turn
+from jobs.failure import Failure
 
 MS = 1_000_000
 

@@ -1,7 +1,7 @@
 """The job's own process: `python -m bench.worker MODEL DEVICE`.
 
-It is driven by lines of JSON (see job.py). A request starts a run, and an empty one stops it and
-fetches the times. During a run it trains either freely or for as many steps as it is asked.
+The command `train` starts a run, and `stop` ends it and fetches the times. During a run it trains
+either freely or for as many steps as each `turn` asks.
 Otherwise it sleeps, so that other jobs have the machine, and it exits when its input closes.
 
 MODEL builds either a step or a `Loop`. As a loop cannot be called for one step, the worker is a
@@ -10,21 +10,20 @@ generator that yields whenever it wants a step to be run.
 
 import ctypes
 import gc
-import json
 import os
 import pkgutil
-import select
 import sys
 import time
 from collections.abc import Generator, Iterator
 from contextlib import suppress
-from typing import Any, Protocol, TextIO, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch._C._profiler import _ExperimentalConfig
 from torch.profiler import ProfilerActivity, profile
 
 from bench import plain_cupti
+from jobs import commands
 
 # Warming up ends with whichever comes first.
 WARM_UP_STEPS, WARM_UP_CPU_SECONDS = 30, 2
@@ -40,19 +39,16 @@ class Loop(Protocol):
 
 
 class Worker:
-    def __init__(self, device: str, replies: TextIO) -> None:
+    def __init__(self, device: str) -> None:
         self.device = device
-        self.replies = replies
-        # Unbuffered, so that a line is never waiting where select cannot see it.
-        self.requests = os.fdopen(0, "rb", buffering=0)
         # Linux's CPU clock of each thread that is here before any tool adds its own.
         self.clocks = [~int(tid) << 3 | 6 for tid in os.listdir("/proc/self/task")]
 
     def serve(self) -> Iterator[None]:
         name = torch.cuda.get_device_name() if self.device == "cuda" else "CPU"
-        self.reply({"device": name, "torch": torch.__version__, "cuda": torch.version.cuda})
-        while line := self.requests.readline():
-            request = json.loads(line)
+        commands.answer({"device": name, "torch": torch.__version__, "cuda": torch.version.cuda})
+        while command := commands.receive():
+            _, request = command
             if request["profiler"] is not None:
                 run = yield from self.train_profiled(request)
                 yield from self.free_profile()
@@ -62,19 +58,20 @@ class Worker:
                 run.update(counts)
             else:
                 run = yield from self.train(request["freely"])
-            self.reply(run)
+            commands.answer(run)
 
     def train(self, freely: bool) -> Training:
-        self.reply({})
+        commands.answer(None)
         steps, cpu_ns = [], []
-        while freely and not select.select([self.requests], [], [], 0)[0]:
+        while freely and not commands.is_waiting():
             before = self.cpu_ns()
             steps.append((yield from self.timed_step()))
             cpu_ns.append(self.cpu_ns() - before)
-        while turn := json.loads(self.requests.readline()):
-            for _ in range(turn["steps"]):
+        while (command := commands.receive()) != ["stop"]:
+            _, count = command
+            for _ in range(count):
                 steps.append((yield from self.timed_step()))
-            self.reply({"steps": steps[-turn["steps"] :]})
+            commands.answer(steps[-count:])
         return {"steps": steps, "cpu_ns": cpu_ns}
 
     def cpu_ns(self) -> int:
@@ -112,9 +109,6 @@ class Worker:
         ctypes.CDLL(None).malloc_trim(0)
         yield
 
-    def reply(self, message: dict[str, Any]) -> None:
-        print(json.dumps(message), file=self.replies, flush=True)
-
 
 def count_events(profiler: Any) -> dict[str, int]:
     """Reads the raw events, as `profiler.events()` takes many times longer than the run."""
@@ -129,7 +123,7 @@ def count_events(profiler: Any) -> dict[str, int]:
     return {"threads": len(threads), "kernels": kernels}
 
 
-def warm_up_and_serve(device: str, replies: TextIO) -> Iterator[None]:
+def warm_up_and_serve(device: str) -> Iterator[None]:
     # The first step also loads code and makes the optimizer's state.
     yield
     enough = time.process_time() + WARM_UP_CPU_SECONDS
@@ -139,16 +133,16 @@ def warm_up_and_serve(device: str, replies: TextIO) -> Iterator[None]:
             break
     # A full collection over PyTorch's own objects would spoil whichever window it fell in.
     gc.freeze()
-    yield from Worker(device, replies).serve()
+    yield from Worker(device).serve()
 
 
 def main(model: str, device: str) -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    # Whatever a library prints must not be taken for a reply.
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    built, steps = pkgutil.resolve_name(model)(device), warm_up_and_serve(device, replies)
+    # A line that a library leaves unfinished would hide the next answer.
+    sys.stdout = sys.stderr
+    commands.announce()
+    built, steps = pkgutil.resolve_name(model)(device), warm_up_and_serve(device)
     if isinstance(built, Loop):
         built.run(steps)
     else:

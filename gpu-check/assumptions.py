@@ -15,10 +15,10 @@ from context import WINDOW_SECONDS, Context, job_of
 
 from bench import report
 from bench.audit import LOSSES, MissingSource, audit, require_tier
-from bench.failure import require
 from bench.job import Job
 from bench.plan import EBPF, PROFILER, STANDARD, TRANSFORMER
 from bench.rounds import scratch_path
+from jobs.failure import require
 
 LAUNCHES = """
 SELECT DISTINCT count(*) AS launches, count(op_id) AS with_op
@@ -188,7 +188,8 @@ def many_threads(context: Context) -> None:
             with job.training(), scratch_path("trace") as trace:
                 context.systrace.attach(job.pid, WINDOW_SECONDS / 5, trace)
             context.figures["restarts"] = number + 1
-        job.train(WINDOW_SECONDS / 5).step_ms()
+        with job.training(freely=False):
+            job.take_turn(2)
 
 
 def driver_alone(context: Context) -> None:

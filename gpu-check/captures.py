@@ -14,10 +14,10 @@ from context import WINDOW_SECONDS, Context, job_of
 
 from bench import report
 from bench.audit import LEAST_ATTRIBUTED, LOSSES, audit, require_tier
-from bench.failure import require
 from bench.job import Job
 from bench.plan import EBPF, PROFILER, STANDARD, TRANSFORMER
 from bench.rounds import scratch_path, traced_window
+from jobs.failure import require
 
 # Functions of launchers.py, each with an origin that some of its kernels must have.
 LAUNCHERS = {"graph": "graph", "cudnn": "op", "nccl": "op", "triton": "compiled"}

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bench import report
-from bench.failure import require
 from bench.job import Job
 from bench.plan import TRANSFORMER
 from bench.systrace import Systrace
+from jobs.failure import require
 
 WINDOW_SECONDS = 1.0
 

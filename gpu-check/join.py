@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import groupby, zip_longest
 from typing import Any
 
-from bench.failure import require
+from jobs.failure import require
 
 KERNELS = """
 SELECT k.step, k.name AS kernel, o.name AS op,

@@ -12,6 +12,7 @@ import textwrap
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,12 @@ from checks import CHECKS
 from context import Context
 
 from bench.audit import MissingSource
-from bench.failure import Failure
-from bench.job import HANG_SECONDS
-from bench.systrace import Refusal, Systrace
+from bench.job import Job
+from bench.systrace import Systrace
+from jobs.failure import Failure
+from jobs.forking import forking_python
+from jobs.process import PATIENCE_S
+from jobs.systrace import Refusal
 
 
 def run_check(
@@ -66,11 +70,11 @@ def finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def main() -> int:
+def main(stack: ExitStack) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
     parser.add_argument(
-        "--short", action="store_true", help="few rounds; timings are reported but not judged"
+        "--short", action="store_true", help="quick starts and few rounds; timings are not judged"
     )
     names = [check.__name__ for check, _ in CHECKS]
     parser.add_argument("--check", action="append", choices=names, help="repeatable; default: all")
@@ -84,6 +88,9 @@ def main() -> int:
     # So that being told to end also ends the jobs.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
+    if arguments.short:
+        Job.python = stack.enter_context(forking_python())
+
     systrace = Systrace(Path(__file__).resolve().with_name("systrace"))
     about = host.describe(systrace.binary)
     results: dict[str, Any] = {}
@@ -92,7 +99,7 @@ def main() -> int:
     for check, allowance in chosen:
         deadline = max(deadline, time.monotonic()) + allowance
         # The short form runs on busy machines, where a limit should catch only a hang.
-        seconds = HANG_SECONDS if arguments.short else round(deadline - time.monotonic())
+        seconds = PATIENCE_S if arguments.short else round(deadline - time.monotonic())
         context = Context(systrace, arguments.short, time.monotonic() + seconds)
         results[check.__name__] = result = run_check(check, context, seconds, about["obstacles"])
         show(check.__name__, result)
@@ -110,6 +117,7 @@ def main() -> int:
 
 if __name__ == "__main__":
     try:
-        sys.exit(main())
+        with ExitStack() as stack:
+            sys.exit(main(stack))
     except KeyboardInterrupt:
         sys.exit(130)

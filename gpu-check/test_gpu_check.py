@@ -9,8 +9,8 @@ from context import Context
 from join import Launch, compare, profiled_step
 from run import run_check
 
-from bench.failure import Failure
-from bench.systrace import Refusal
+from jobs.failure import Failure
+from jobs.systrace import Refusal
 
 MM, ADD = Launch("aten::mm", (1, 1, 1, 32, 1, 1)), Launch("aten::add", (2, 1, 1, 32, 1, 1))
 

@@ -13,13 +13,13 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from bench.failure import Failure, require
+from jobs.failure import Failure, require
+from jobs.process import wait_until
 from soak import job, launches, residue
 from soak.cycles import AIMS, BY_JOB, Cycle, Kind, Untraced
 from soak.launches import Launch
 from soak.linkage import Linkage
 from soak.residue import Holdings
-from soak.tracer import wait_until
 
 CLONE_NEWNS = 0x20000
 # glibc keeps the stacks and arenas of threads that have ended, for later ones.

@@ -11,11 +11,12 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bench.failure import require
+from jobs.failure import require
+from jobs.job import Job
+from jobs.process import wait_until
 from soak import debuggers, residue
-from soak.job import Job
 from soak.linkage import Linkage, Protections
-from soak.tracer import Tracer, attach, wait_until
+from soak.tracer import Tracer, attach
 
 MINIMAL = ("--level", "minimal")
 # The tier that each set of options records operators through.
@@ -58,8 +59,7 @@ class Cycle:
         if options is None:
             duration = f"{self.chance.randrange(20, 300)}ms"
             options = [*self.chance.choice(OPTIONS), "--duration", duration]
-        log = self.folder / f"{Path(name).name}.log"
-        return attach(pid or self.job.pid, self.folder / name, log, options)
+        return attach(pid or self.job.pid, self.folder / name, options)
 
     def pause(self, longest: float = 1.2) -> None:
         """By default, until any moment from a capture's start to its end."""
@@ -234,7 +234,7 @@ def death(cycle: Cycle) -> None:
         tracer.send(signal.SIGCONT)
         tracer.end(0, 1, *([-fault] if fault == signal.SIGKILL else []))
         cycle.notes["deaths while recording"] += tracer.has_recorded() and not fault
-        is_explained = tracer.process.returncode != 1 or not tracer.trace.exists()
+        is_explained = tracer.process.wait() != 1 or not tracer.trace.exists()
         require(is_explained, "the job's end made a capture fail")
 
 

@@ -4,8 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench.failure import Failure, require
-from soak.job import HANG_SECONDS
+from jobs.failure import Failure, require
+from jobs.process import PATIENCE_S
 
 GDB = ["gdb", "-nx", "-batch", "--readnever", "-iex", "set debuginfod enabled off"]
 
@@ -13,7 +13,7 @@ GDB = ["gdb", "-nx", "-batch", "--readnever", "-iex", "set debuginfod enabled of
 def output(*command: str) -> str:
     name = Path(command[0]).name
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=HANG_SECONDS)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
     except subprocess.TimeoutExpired:
         raise Failure(f"{name} hangs") from None
     require(done.returncode == 0, f"{name} failed: {done.stderr}")

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.failure import require
+from jobs.failure import require
+from jobs.process import wait_until
 from soak import cycles, residue
 from soak.cycles import ENDINGS, FLOODS, OPTIONS, Cycle, Untraced
-from soak.tracer import Tracer, launch, wait_until
+from soak.tracer import Tracer, launch
 
 JOBS = ("busy", "idle", "allocating", "forking")
 # Not one of systrace's own.
@@ -32,8 +33,7 @@ class Launch:
     def start(
         self, options: Sequence[str], name: str = "trace", jobs: Sequence[str] = JOBS
     ) -> Iterator[tuple[Cycle, Tracer]]:
-        log = self.folder / "launch.log"
-        with launch(self.chance.choice(jobs), self.folder / name, log, options) as (job, tracer):
+        with launch(self.chance.choice(jobs), self.folder / name, options) as (job, tracer):
             yield Cycle(job, self.chance, self.folder, self.untraced, self.notes), tracer
 
 

@@ -3,35 +3,25 @@
 import json
 import os
 import signal
-import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from bench.failure import Failure, require
-from bench.systrace import WINDOW_OPENS, Systrace, off_the_simulator
+from jobs.failure import require
+from jobs.job import Job
+from jobs.systrace import Capture, CommandLine
 from soak import job, residue
-from soak.job import HANG_SECONDS, Job
 
-SYSTRACE = Systrace(Path(os.environ.get("SYSTRACE", "systrace")))
+SYSTRACE = CommandLine(Path(os.environ.get("SYSTRACE", "systrace")))
 EVERY_ROW = "SELECT (SELECT count(name) FROM ops) AS ops, (SELECT count(name) FROM kernels) AS k"
-
-
-def wait_until(condition: Callable[[], object], what: str, seconds: float = HANG_SECONDS) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        require(time.monotonic() < deadline, f"gave up waiting until {what}")
-        time.sleep(0.005)
 
 
 class Tracer:
     """Under launch `process` is the job's keeper, and `pid` its child that traces."""
 
-    def __init__(
-        self, process: "subprocess.Popen[bytes]", pid: int, trace: Path, log: Path
-    ) -> None:
-        self.process, self.trace, self._log = process, trace, log
+    def __init__(self, process: Capture, pid: int, trace: Path) -> None:
+        self.process, self.trace = process, trace
         self._handle = os.pidfd_open(pid)
 
     def close(self) -> None:
@@ -42,13 +32,13 @@ class Tracer:
             signal.pidfd_send_signal(self._handle, number)
 
     def said(self) -> str:
-        return self._log.read_text(errors="replace")
+        return f"{self.process.stderr}{self.process.summary}"
 
     def has_recorded(self) -> bool:
-        return WINDOW_OPENS in self.said()
+        return self.process.has_recorded()
 
     def has_begun(self) -> bool:
-        return self.has_recorded() or self.process.poll() is not None
+        return self.has_recorded() or not self.process.is_running()
 
     def signal_when_injecting(self, pid: int, number: signal.Signals) -> bool:
         """Returns whether it was seen to hold a thread. Otherwise the signal comes afterwards."""
@@ -68,8 +58,7 @@ class Tracer:
 
     def end(self, *statuses: int) -> None:
         """Requires one of these, and a trace that opens and is complete only after success."""
-        wait_until(lambda: self.process.poll() is not None, "systrace ends")
-        status = self.process.returncode
+        status = self.process.wait()
         require(status in statuses and "panicked" not in self.said(), f"status {status}")
         if not (self.trace / "manifest.json").exists():
             return require(status != 0 and not self.has_recorded(), "there is no trace")
@@ -101,39 +90,20 @@ def is_traced(status: int) -> bool:
 
 
 @contextmanager
-def quoting(log: Path, options: Sequence[str]) -> Iterator[None]:
-    """Adds what systrace said to a failure."""
-    try:
-        yield
-    except Failure as failure:
-        failure.stderr += f"\nsystrace {' '.join(options)} said:\n{log.read_text(errors='replace')}"
-        raise
-
-
-@contextmanager
-def attach(pid: int, trace: Path, log: Path, options: Sequence[str]) -> Iterator[Tracer]:
-    command = [str(SYSTRACE.binary), "--pid", str(pid), "--baseline", "0", "-o", str(trace)]
+def attach(pid: int, trace: Path, options: Sequence[str]) -> Iterator[Tracer]:
     with (
-        log.open("wb") as output,
-        subprocess.Popen(
-            [*command, *options], env=off_the_simulator(), stdout=output, stderr=output
-        ) as process,
-        closing(Tracer(process, process.pid, trace, log)) as tracer,
-        quoting(log, options),
+        SYSTRACE.start(pid, trace, options) as capture,
+        closing(Tracer(capture, capture.pid, trace)) as tracer,
     ):
-        try:
-            yield tracer
-        finally:
-            process.kill()
+        yield tracer
 
 
 @contextmanager
-def launch(
-    kind: str, trace: Path, log: Path, options: Sequence[str]
-) -> Iterator[tuple[Job, Tracer]]:
+def launch(kind: str, trace: Path, options: Sequence[str]) -> Iterator[tuple[Job, Tracer]]:
     """Yields as soon as the job's interpreter runs."""
-    wrapper = [str(SYSTRACE.binary), "--baseline", "0", "-o", str(trace), *options, "--"]
-    with log.open("wb") as output, quoting(log, options), job.start(kind, wrapper, output) as ours:
-        parent = int(residue.thread_fields(ours.pid, "PPid")[0])
-        with closing(Tracer(ours.process, parent, trace, log)) as tracer:
-            yield ours, tracer
+    command = [SYSTRACE.binary, "--baseline", 0, "-o", trace, *options, "--", *job.command(kind)]
+    with Capture(command) as capture:
+        launched = Job(capture)
+        parent = int(residue.thread_fields(launched.pid, "PPid")[0])
+        with closing(Tracer(capture, parent, trace)) as tracer:
+            yield launched, tracer

@@ -1,4 +1,4 @@
-"""A job for the soak: one JSON command a line on stdin, and one answer a line to `answers`.
+"""A job for the soak.
 
 It trains the same short run over and over on the CPU, so that every run must end in the same
 weights, and launches on the GPU as it goes, so that CUPTI takes part.
@@ -6,21 +6,21 @@ weights, and launches on the GPU as it goes, so that CUPTI takes part.
 
 import ctypes
 import hashlib
-import json
 import os
 import random
-import select
 import signal
 import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import NoReturn, TextIO
+from typing import NoReturn
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+from jobs.commands import answer, is_waiting, receive
 
 
 def train(workers: int) -> str:
@@ -77,7 +77,7 @@ def end(ending: str, status: int) -> NoReturn:
     os._exit(status)
 
 
-def live_and_die(seconds: float, ending: str, answer: Callable[[object], None]) -> None:
+def live_and_die(seconds: float, ending: str) -> None:
     """Answers with a child's pid, then its results, and then how it ended."""
     if child := os.fork():
         return answer(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
@@ -90,10 +90,7 @@ def live_and_die(seconds: float, ending: str, answer: Callable[[object], None]) 
     end(ending, 0)
 
 
-def main(kind: str, answers: TextIO) -> None:
-    def answer(value: object) -> None:
-        print(json.dumps(value), file=answers, flush=True)
-
+def main(kind: str) -> None:
     torch.set_num_threads(1)
     # What an optimizer imports takes seconds, which the children are spared.
     torch.optim.Adam([torch.zeros(1)])
@@ -106,10 +103,10 @@ def main(kind: str, answers: TextIO) -> None:
     if kind == "allocating":
         keep_doing(allocate, 2)
     while True:
-        if kind not in ("idle", "exiting") and not select.select([sys.stdin], [], [], 0)[0]:
+        if kind not in ("idle", "exiting") and not is_waiting():
             results[train(workers)] += 1
             continue
-        match json.loads(sys.stdin.readline() or "null"):
+        match receive():
             case ["results"]:
                 results[train(workers)] += 1
                 answer(results)
@@ -119,7 +116,7 @@ def main(kind: str, answers: TextIO) -> None:
                     number.sin_()
                 answer(None)
             case ["fork", seconds, ending]:
-                live_and_die(seconds, ending, answer)
+                live_and_die(seconds, ending)
             case ["end", ending, status]:
                 end(ending, status)
             case _:

@@ -1,8 +1,9 @@
 """The analyses of whole and partial captures, against the summary's views, which SQL computes."""
 
 import pytest
-from harness import systrace
-from harness.process import wait_until
+from harness import job, systrace
+
+from jobs.process import wait_until
 
 CAPTURES = {
     "standard": [],
@@ -14,7 +15,8 @@ CAPTURES = {
 @pytest.mark.parametrize("kind", CAPTURES)
 def test_the_breakdowns_of_a_capture_add_up(kind, gpu_job, trace):
     gpu_job.load("device.train_with_odd_steps")
-    gpu_job.spin()
+    # With pauses, everything would fit the budget.
+    gpu_job.spin(0 if kind == "budget" else job.PAUSE)
     with systrace.attach(gpu_job.pid, trace, *CAPTURES[kind]):
         wait_until(lambda: trace.count("kernels") >= 1000, "there are kernels enough")
     gpu_job.run(1)

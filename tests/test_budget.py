@@ -6,10 +6,11 @@ The jobs pause between steps, so that what tracing is priced at hardly depends o
 from collections import Counter, defaultdict
 
 import pytest
-from harness import gpu, job, systrace
-from harness.process import wait_until
+from harness import gpu, systrace
 from harness.profile import function_name
 from harness.trace import Trace
+
+from jobs.process import wait_until
 
 PAUSE = 0.02
 
@@ -44,7 +45,7 @@ def test_a_cupti_that_does_not_fit_is_sampled(gpu_job, gpu_profile, trace):
 
 
 def test_a_cupti_that_stays_attached_ends_the_bursts(trace):
-    with job.start(env=gpu.environment(SIMGPU_CUPTI_VERSION="22")) as running:
+    with gpu.start(SIMGPU_CUPTI_VERSION="22") as running:
         capture = record(running, trace, "device.train", 80, "--budget", "1%")
     assert "cannot be unloaded" in str(capture.stderr)
     assert trace.count("sources WHERE source = 'cupti'") == 1

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 
 import pytest
-from harness import gpu, job, samples, systrace
+from harness import gpu, samples, systrace
 from harness.reports import report
 from harness.trace import Trace, during, times
 
@@ -28,23 +28,16 @@ CALLS = Counter(
 )
 
 
-def start_on_its_gpu(python, *settings):
-    """On the simulator for that release's own CUDA wheels."""
-    if not gpu.can_run(python):
-        pytest.skip("the simulated GPU needs CUDA 13")
-    return job.start(python, wrapper=["env", *settings, python, gpu.simgpu.__file__, "--"])
-
-
 @pytest.fixture(scope="module")
 def nccl_job(python):
-    with start_on_its_gpu(python) as running:
+    with gpu.start(python) as running:
         running.load("device.collectives")
         yield running
 
 
 @pytest.fixture
 def hung_job(python):
-    with start_on_its_gpu(python, f"SIMGPU_KERNEL_NS={10**12}") as running:
+    with gpu.start(python, SIMGPU_KERNEL_NS=str(10**12)) as running:
         running.load("device.hang")
         running.spin()
         running.process.stdout.wait_for("hangs")
@@ -52,6 +45,7 @@ def hung_job(python):
 
 
 @pytest.mark.parametrize("level", ["standard", "full"])
+@pytest.mark.each_torch("standard")
 def test_each_call_has_its_bytes_its_group_and_its_kernel(nccl_job, trace, level):
     log = systrace.record(nccl_job, trace, ITERATIONS, "--level", level)
     rows = trace.rows(f"""
@@ -86,7 +80,7 @@ def test_without_cupti_a_call_has_no_end_and_is_no_hang(nccl_job, trace):
 
 
 def test_a_kernel_that_never_ends_is_a_hang(trace):
-    with job.start(env=gpu.environment(SIMGPU_KERNEL_NS=str(10**12))) as running:
+    with gpu.start(SIMGPU_KERNEL_NS=str(10**12)) as running:
         running.load("device.one_collective")
         with systrace.attach(running.pid, trace, "--duration", "2s") as capture:
             running.run(1)
@@ -115,7 +109,7 @@ def assert_hangs_in_reduce(trace):
 
 
 def test_calls_that_make_no_kernel_are_no_hang(trace):
-    with job.start(env=gpu.environment()) as running:
+    with gpu.start() as running:
         running.load("device.collectives_without_kernels")
         with systrace.attach(running.pid, trace):
             running.run(1)

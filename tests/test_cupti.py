@@ -1,10 +1,10 @@
 """CUPTI arrives, leaves, starts slowly, loses records or is taken: the trace stays truthful."""
 
 import pytest
-from harness import gpu, job, systrace
-from harness.process import wait_until
+from harness import gpu, systrace
 from harness.trace import Trace, during, times
 
+from jobs.process import wait_until
 from soak.linkage import Linkage
 
 
@@ -45,7 +45,7 @@ def test_cupti_is_finalized_after_each_capture_and_the_next_one_works(gpu_job, t
 
 
 def test_the_duration_counts_from_when_a_slow_cupti_is_live(trace):
-    with job.start(env=gpu.environment(SIMGPU_CUPTI_START_MS="10000")) as running:
+    with gpu.start(SIMGPU_CUPTI_START_MS="10000") as running:
         running.load("device.small")
         running.spin(pause=0.01)
         with systrace.attach(running.pid, trace, "--duration", "5s") as capture:
@@ -58,8 +58,7 @@ def test_the_duration_counts_from_when_a_slow_cupti_is_live(trace):
 
 
 def test_dropped_records_and_zero_timestamps_are_counted(trace):
-    env = gpu.environment(SIMGPU_DROP_EVERY="17", SIMGPU_ZERO_TIME_EVERY="11")
-    with job.start(env=env) as running:
+    with gpu.start(SIMGPU_DROP_EVERY="17", SIMGPU_ZERO_TIME_EVERY="11") as running:
         running.load("device.small")
         with systrace.attach(running.pid, trace) as capture:
             running.run(200)
@@ -84,7 +83,7 @@ def test_dropped_records_and_zero_timestamps_are_counted(trace):
 
 def test_no_inject_records_calls_and_loads_nothing_into_the_job(tmp_path):
     trace = Trace(tmp_path)
-    with job.start(env=gpu.environment()) as running:
+    with gpu.start() as running:
         running.load("device.small")
         before = running.mapped_code()
         with systrace.attach(running.pid, trace, "--no-inject") as capture:
@@ -101,9 +100,7 @@ def test_no_inject_records_calls_and_loads_nothing_into_the_job(tmp_path):
 @pytest.fixture
 def unprofiled_job(python):
     """torch.profiler asks for CUPTI only the first time."""
-    if not gpu.can_run(python):
-        pytest.skip("the simulated GPU needs CUDA 13")
-    with job.start(python, wrapper=[python, gpu.simgpu.__file__, "--"]) as running:
+    with gpu.start(python) as running:
         running.load("device.small")
         yield running
         assert running.exit(0) == 0

@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 from harness import job, systrace
-from harness.process import PATIENCE_S, wait_until
 from harness.tiers import BINDINGS, operator, slot, wait_for_stub
+
+from jobs.process import PATIENCE_S, wait_until
 
 DIGAMMA, INSIDE, OUTSIDE = (BINDINGS, operator("digamma")), "digamma::call", "THPVariable_digamma"
 
@@ -73,7 +74,7 @@ def test_gdb_attaches_to_a_launched_job(trace):
 def dump_at(running, address, core):
     # Only what the job has written. Otherwise gdb copies gigabytes of libraries.
     Path(f"/proc/{running.pid}/coredump_filter").write_text("3")
-    running.spin()
+    running.spin(job.PAUSE)
     gdb("-p", running.pid, "-ex", f"tbreak *{address}", "-ex", "continue", "-ex", f"gcore {core}")
     running.run(1)
 

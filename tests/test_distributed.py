@@ -13,11 +13,11 @@ import pytest
 from harness import cluster, gpu, job, systrace
 from harness.cluster import Cluster
 from harness.network import private_network
-from harness.process import Process, wait_until
 from harness.reports import report
 from harness.systrace import Capture
 from harness.trace import Trace, times
 
+from jobs.process import Process, wait_until
 from soak import residue
 
 DELAY_NS = 100_000_000
@@ -53,6 +53,7 @@ def attach_to_nodes(launchers, trace, *options):
             node.finish()
 
 
+@pytest.mark.timed
 def test_two_nodes_give_one_trace(launched):
     _, trace, pids, _ = launched
     assert trace.is_complete()
@@ -80,6 +81,7 @@ def assert_rank_2_is_late(trace):
     assert (verdict["bound"], verdict["headline"][:7]) == ("straggler", "Rank 2 ")
 
 
+@pytest.mark.timed
 def test_a_late_rank_is_named_with_its_delay(launched):
     assert_rank_2_is_late(launched[1])
 
@@ -101,6 +103,7 @@ def with_second_node_behind(original, trace, behind_ns):
     return trace
 
 
+@pytest.mark.timed
 def test_a_host_whose_clock_is_off_does_not_pass_for_late(launched, trace):
     behind_ns = 3_000_000_000
     with_second_node_behind(launched[1], trace, behind_ns)
@@ -109,6 +112,7 @@ def test_a_host_whose_clock_is_off_does_not_pass_for_late(launched, trace):
     assert_rank_2_is_late(trace)
 
 
+@pytest.mark.timed
 def test_a_finished_trace_is_not_joined_by_another_run(launched, tmp_path):
     ddp, trace, _, launchers = launched
     for target in (["--", *ddp.node(0, 1, 1)], ["--pid", launchers[0]]):
@@ -117,6 +121,7 @@ def test_a_finished_trace_is_not_joined_by_another_run(launched, tmp_path):
     assert trace.is_complete()
 
 
+@pytest.mark.timed
 def test_the_ranks_that_are_not_selected_are_not_touched(launched, trace):
     _, _, pids, launchers = launched
     options = ["--ranks", "1,7", "--level", "full"]
@@ -131,6 +136,7 @@ def test_the_ranks_that_are_not_selected_are_not_touched(launched, trace):
     assert trace.count("collectives WHERE sequence IS NULL") == 0 < trace.count("collectives")
 
 
+@pytest.mark.timed
 def test_a_job_without_a_fault_has_no_straggler_and_no_hang(launched, trace):
     ddp, _, _, launchers = launched
     ddp.plant()
@@ -141,6 +147,7 @@ def test_a_job_without_a_fault_has_no_straggler_and_no_hang(launched, trace):
     assert report(trace.path)["verdict"]["bound"] == "cpu"
 
 
+@pytest.mark.timed
 def test_a_wait_whose_end_another_rank_saw_is_no_hang(launched, trace):
     ddp, _, _, launchers = launched
     with attach_to_nodes(launchers[1:], trace):
@@ -154,6 +161,7 @@ def test_a_wait_whose_end_another_rank_saw_is_no_hang(launched, trace):
     assert trace.count("hangs") == 0
 
 
+@pytest.mark.timed
 def test_a_rank_that_hangs_is_named_during_the_capture_and_after(launched, tmp_path):
     ddp, _, _, launchers = launched
     during, after = Trace(tmp_path, "during"), Trace(tmp_path, "after")

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 from harness import gpu, job, systrace
-from harness.process import PATIENCE_S, Process
 from harness.programs import SHARED, compile_c, without_call
 from harness.trace import times
 from harness.users import as_nobody
+
+from jobs.process import PATIENCE_S, Process
 
 KERNEL_BTF = "/sys/kernel/btf/vmlinux"
 OF_THE_HOST = ["architecture", "rights", "kernel", "btf", "perf events", "ptrace"]
@@ -115,7 +116,7 @@ def test_another_architecture_is_refused_a_capture_and_still_reads(attached_gpu_
 
 
 def test_a_rival_is_named_and_keeps_its_records():
-    with job.start(env=gpu.environment()) as running:
+    with gpu.start() as running:
         running.load("device.small")
         running.start_profiler()
         assert_says(doctor("--pid", running.pid)["rival"], "failed", "torch.profiler")

@@ -33,17 +33,20 @@ def capture(request, traced_job, tmp_path_factory):
     )
 
 
+@pytest.mark.each_torch("caught_error")
 def test_loss_is_bit_identical_before_during_and_after_the_capture(capture, reference_job):
     warm_up = reference_job.load(capture.workload)
     untraced = warm_up + reference_job.run(len(capture.history) - len(warm_up))
     assert [entry["loss"] for entry in capture.history] == [entry["loss"] for entry in untraced]
 
 
+@pytest.mark.each_torch("caught_error")
 def test_parents_agree_with_the_profiler(capture, reference_job):
     reference_job.load(capture.workload)
     assert capture.trace.paths(capture.log) == reference_job.profile(ITERATIONS).paths()
 
 
+@pytest.mark.each_torch("caught_error")
 def test_only_the_ops_that_an_exception_left_are_unwound(capture):
     rows = capture.trace.rows(f"""
         SELECT name, status, dur_ns FROM ops WHERE status != 'ok' AND {during(capture.log)}""")

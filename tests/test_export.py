@@ -12,8 +12,9 @@ from decimal import Decimal
 import perfetto
 import pytest
 from harness import systrace
-from harness.process import wait_until
 from perfetto.timeline import Timeline
+
+from jobs.process import wait_until
 
 LINKED = """
     SELECT c.start_ns AS call, w.start_ns AS work

@@ -21,6 +21,7 @@ def peak_bytes(pid):
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
+@pytest.mark.timed
 def test_ten_million_events_take_no_more_memory_and_one_step_exports(cpu_job, trace, tmp_path):
     cpu_job.load("loops.long_steps")
     with systrace.attach(cpu_job.pid, trace, "--ops", "observer", "--no-system") as capture:
@@ -91,9 +92,7 @@ def test_nothing_that_costs_time_stays_after_detach(gpu_job, trace, options):
 
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_torch_profiler_never_harms_the_job_or_silently_takes_kernels(python, trace, when):
-    if not gpu.can_run(python):
-        pytest.skip("the simulated GPU needs CUDA 13")
-    with job.start(python, wrapper=[python, gpu.simgpu.__file__, "--"]) as running:
+    with gpu.start(python) as running:
         running.load("device.small")
         if when == "before":
             running.profile(2)

@@ -28,17 +28,20 @@ def assert_same(ours, theirs):
     assert {"extra": ours - theirs, "missing": theirs - ours} == {"extra": {}, "missing": {}}
 
 
+@pytest.mark.each_torch("eager.broad_mix")
 def test_names_counts_and_nesting_equal_the_profilers(views):
     trace, log, profile = views
     assert_same(trace.all_paths(log), times(ITERATIONS, profile.all_paths()))
     assert trace.losses() == []
 
 
+@pytest.mark.each_torch("eager.broad_mix")
 def test_shapes_and_types_equal_the_profilers(views):
     trace, log, profile = views
     assert_same(trace.inputs(log), times(ITERATIONS, profile.inputs()))
 
 
+@pytest.mark.each_torch("eager.broad_mix")
 def test_autograd_nodes_have_their_own_kind(views):
     trace, _, _ = views
     query = "SELECT DISTINCT kind FROM ops WHERE name LIKE '{}'"

@@ -3,10 +3,11 @@
 import json
 
 import pytest
-from harness import gpu, job, samples, systrace
-from harness.process import wait_until
+from harness import gpu, samples, systrace
 from harness.reports import report, write_profile
 from harness.trace import Trace, during
+
+from jobs.process import wait_until
 
 KERNEL_NS = 400_000
 # Far shorter than a launch, which takes about 2 µs on the simulator.
@@ -16,14 +17,14 @@ LEAST_SHARE = 0.8
 
 @pytest.fixture(scope="module")
 def slow_gpu_job():
-    with job.start(env=gpu.environment(SIMGPU_KERNEL_NS=str(KERNEL_NS))) as running:
+    with gpu.start(SIMGPU_KERNEL_NS=str(KERNEL_NS)) as running:
         yield running
 
 
 def record(running, trace, workload, iterations):
     running.load(workload)
     # Idle time counts up to the device's last work, which the last fault comes after.
-    log = systrace.record(running, trace, iterations + 1)[:-1]
+    log = systrace.record(running, trace, iterations + 1, pause=0)[:-1]
     # This ends the workload's helpers.
     running.load("faults.train")
     running.call("faults.drain")
@@ -56,6 +57,7 @@ def assert_is_blamed(trace, log, kernel_ns, cause):
         ("checkpoint", 10, "io", "io"),
     ],
 )
+@pytest.mark.timed
 def test_a_planted_fault_is_the_top_cause(slow_gpu_job, trace, fault, iterations, cause, bound):
     log = record(slow_gpu_job, trace, f"faults.{fault}", iterations)
     assert_is_blamed(trace, log, KERNEL_NS, cause)
@@ -68,13 +70,15 @@ def test_a_planted_fault_is_the_top_cause(slow_gpu_job, trace, fault, iterations
     assert trace.losses() == []
 
 
+@pytest.mark.timed
 def test_tiny_kernels_are_launch_bound(trace):
-    with job.start(env=gpu.environment(SIMGPU_KERNEL_NS=str(TINY_KERNEL_NS))) as running:
+    with gpu.start(SIMGPU_KERNEL_NS=str(TINY_KERNEL_NS)) as running:
         log = record(running, trace, "faults.tiny_kernels", 20)
     assert_is_blamed(trace, log, TINY_KERNEL_NS, "launch_bound")
     assert report(trace.path)["verdict"]["bound"] == "launches"
 
 
+@pytest.mark.timed
 def test_a_healthy_job_gets_no_complaint(slow_gpu_job, trace):
     slow_gpu_job.load("faults.train")
     slow_gpu_job.spin()
@@ -98,9 +102,10 @@ def test_the_causes_of_a_step_add_up_to_its_idle_time(attached_gpu_capture):
     assert dict(trace.rows("SELECT cause, total_ns FROM idle_causes")) == dict(totals)
 
 
+@pytest.mark.timed
 def test_a_job_without_a_device_gets_the_causes_of_its_steps(cpu_job, trace):
     cpu_job.load("faults.on_the_cpu")
-    log = systrace.record(cpu_job, trace, 9)[1:]
+    log = systrace.record(cpu_job, trace, 9, pause=0)[1:]
     # A step starts just before an iteration does.
     steps = f"SELECT step FROM steps WHERE {during(log, 'start_ns + dur_ns')}"
     causes = f"SELECT cause, sum(total_ns) FROM step_causes WHERE step IN ({steps}) GROUP BY cause"
@@ -153,8 +158,9 @@ def test_a_gap_is_split_among_what_the_launching_thread_did(tmp_path):
     ]
 
 
+@pytest.mark.timed
 def test_under_a_budget_the_probed_steps_give_the_cause(gpu_job, trace):
-    gpu_job.load("faults.collections")
+    gpu_job.load("faults.short_collections")
     gpu_job.spin()
     with systrace.attach(gpu_job.pid, trace, "--budget", "0.1%"):
         probed = "steps WHERE probed"

@@ -1,7 +1,8 @@
 """A capture states its own inflation, or says that it cannot. The benchmark judges the figures."""
 
 from harness import systrace
-from harness.process import wait_until
+
+from jobs.process import wait_until
 
 
 def parts(trace):

@@ -3,10 +3,11 @@
 import re
 
 import pytest
-from harness import gpu, systrace
-from harness.process import wait_until
+from harness import gpu, job, systrace
 from harness.profile import skipped_ops
 from harness.trace import Trace, during, times
+
+from jobs.process import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +56,7 @@ def test_ops_and_calls_agree_with_the_profiler(capture, gpu_profile):
 
 def test_they_still_agree_once_cupti_has_relieved_the_launch_probes(gpu_job, gpu_profile, trace):
     gpu_job.load("device.train")
-    gpu_job.spin()
+    gpu_job.spin(job.PAUSE)
     with systrace.attach(gpu_job.pid, trace):
         wait_until(lambda: trace.count("kernels") > 0, "CUPTI's records have been stored")
         log = gpu_job.run(20)

@@ -6,10 +6,11 @@ from collections import Counter
 from pathlib import Path
 
 from harness import gpu, job, systrace
-from harness.process import wait_until
 from harness.programs import compile_cuda
 from harness.trace import Trace, during, times
 from harness.users import OWNER, WITHOUT_RIGHTS
+
+from jobs.process import wait_until
 
 
 def test_a_user_without_bpf_gets_ops_steps_and_kernels(gpu_profile):

@@ -11,13 +11,16 @@ from pathlib import Path
 import pytest
 from harness import cluster, job, systrace
 from harness.network import private_network
-from harness.process import Process, wait_until
 from harness.reports import report
 from harness.systrace import Capture
 from harness.trace import Trace
 
+from jobs.process import wait_until
+
 SCRIPT = job.SCRIPT.with_name("launchers.py")
 ACCELERATE = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
+
+pytestmark = pytest.mark.independent
 
 
 class Launcher:
@@ -107,6 +110,7 @@ def test_each_rank_is_found_launched_and_attached(launcher, tmp_path, name):
         assert report(trace.path)["verdict"]["headline"].startswith("Rank 1 holds the job up")
 
 
+@pytest.mark.each_torch
 def test_the_group_tells_the_rank_on_each_pytorch(launcher, python, tmp_path):
     launcher.env |= {"RANK": "5"}
     both, one = Trace(tmp_path, "both"), Trace(tmp_path, "one")
@@ -194,8 +198,7 @@ def test_nodes_that_are_attached_together_keep_the_same_steps(launcher, trace):
 def test_a_rank_whose_capture_fails_is_reported_at_once(launcher, trace):
     with launcher.start(*launcher.command("fork")) as running:
         workers(running)
-        command = [systrace.binary(), "--baseline", 0, "--pid", running.pid, "-o", trace.path]
-        with Process(command, os.environ) as capture:
+        with systrace.start(running.pid, trace) as capture:
             wait_until(lambda: any(trace.path.glob("steps/rank=1/*")), "it has steps")
             (trace.path / "steps/rank=1").rename(trace.path / "steps/.gone")
             (trace.path / "steps/rank=1").touch()

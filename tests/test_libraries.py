@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 from harness import gpu, job, systrace
-from harness.process import wait_until
-from harness.trace import during, times
+from harness.trace import times
+
+from jobs.process import wait_until
 
 SITE = Path(importlib.util.find_spec("torch").origin).parents[1]
 LIBTORCH = "torch/lib/libtorch_cpu.so"
@@ -64,7 +65,7 @@ def assert_traced_once_it_starts(running, trace):
 
 
 def test_cuda_initialized_after_attach(trace):
-    with job.start(env=gpu.environment()) as running:
+    with gpu.start() as running:
         assert not running.call("torch.cuda.is_initialized")
         assert_traced_once_it_starts(running, trace)
 
@@ -77,26 +78,8 @@ def test_libtorch_and_libcudart_loaded_after_attach(trace):
         assert_traced_once_it_starts(running, trace)
 
 
-def test_single_links_record_fewer_ops_and_say_so(gpu_job, gpu_profile, trace):
-    gpu_job.load("device.train")
-    gpu_job.spin(pause=0.01)
-    with systrace.attach(gpu_job.pid, trace, "--single-links", "--ops", "ebpf") as capture:
-        log = gpu_job.run(3)
-    note = trace.source("ops")["note"]
-    assert "uprobe_multi" in note
-    assert capture.summary_says(note)
-
-    counts, expected = trace.op_counts(log), times(3, gpu_profile.op_counts())
-    counts.pop("aten::_local_scalar_dense", None)  # The reference counts it among the skipped.
-    assert counts.keys() >= {"aten::mm", "aten::addmm"}
-    assert counts.keys() < expected.keys()
-    assert counts == {name: expected[name] for name in counts}
-    assert trace.count(f"steps WHERE {during(log)}") == 2
-    assert trace.kernels(log).total() == gpu.total(log, "kernels")
-
-
 def test_a_mapped_path_that_is_not_utf8_keeps_no_sidecar_out(trace, tmp_path):
-    with job.start() as running:
+    with job.fork() as running:
         running.load("loops.no_steps")
         running.call("plain.map_a_file_whose_name_is_no_text", str(tmp_path))
         with systrace.attach(running.pid, trace):

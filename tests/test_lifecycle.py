@@ -10,8 +10,8 @@ import sys
 
 import pytest
 from harness import job, systrace
-from harness.process import wait_until
 
+from jobs.process import wait_until
 from soak import residue
 
 
@@ -54,7 +54,7 @@ def test_the_duration_ends_the_capture(cpu_job, trace):
 
 
 def test_the_jobs_exit_ends_the_capture(trace):
-    with job.start() as running:
+    with job.fork() as running:
         running.load("eager.mlp")
         with systrace.attach(running.pid, trace) as capture:
             log = running.run(5)
@@ -170,8 +170,7 @@ def test_a_stopped_job_is_not_waited_for(gpu_job, trace):
 @pytest.mark.parametrize("fate", ["table", "removed", "moved"])
 def test_a_trace_that_is_taken_away_does_not_pass_for_stored(cpu_job, trace, fate):
     cpu_job.load("eager.mlp")
-    command = [systrace.binary(), "--pid", cpu_job.pid, "--baseline", 0, "-o", trace.path]
-    with systrace.Capture(command, os.environ) as capture:
+    with systrace.start(cpu_job.pid, trace) as capture:
         capture.wait_until_recording()
         cpu_job.run(3)
         wait_until(lambda: list(trace.path.glob("ops/*/*.parquet")), "a part is written")

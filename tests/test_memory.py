@@ -1,5 +1,6 @@
 """`--memory` records each allocation and its free."""
 
+import pytest
 from harness import systrace
 from harness.trace import during
 
@@ -21,6 +22,7 @@ def assert_recorded(running, trace, device):
     return rows
 
 
+@pytest.mark.each_torch
 def test_on_the_host(traced_job, trace):
     assert_recorded(traced_job, trace, device=None)
 

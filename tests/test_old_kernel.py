@@ -114,7 +114,20 @@ def test_the_rows_are_the_same(here, old, name, table):
     assert rows or (table == "collectives" and name != "ranks")
 
 
-@pytest.mark.parametrize("name", CAPTURES)
+def test_uprobes_without_uprobe_multi_record_fewer_ops_and_say_so(here, old):
+    trace, [log] = old.trace("uprobes"), old.read("uprobes")
+    note = trace.source("ops")["note"]
+    assert "uprobe_multi" in note
+    assert note in " ".join((old.folder / "uprobes.txt").read_text().split())
+
+    counts, expected = trace.op_counts(log), here.trace("uprobes").op_counts(*here.read("uprobes"))
+    assert counts.keys() >= {"aten::mm", "aten::addmm"}
+    assert counts.keys() < expected.keys()
+    assert counts == {name: expected[name] for name in counts}
+    assert old.rows("uprobes", "steps") == here.rows("uprobes", "steps") != {}
+
+
+@pytest.mark.parametrize("name", [*CAPTURES, "uprobes"])
 def test_nothing_is_lost(old, name):
     assert old.trace(name).is_complete() and old.trace(name).losses() == []
     launched = sum(gpu.total(log, "kernels") for log in old.read(name))

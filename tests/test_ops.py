@@ -22,6 +22,7 @@ def capture(traced_job, tmp_path_factory):
     return trace, systrace.record(traced_job, trace, ITERATIONS)
 
 
+@pytest.mark.each_torch
 def test_the_ops_that_do_the_work_are_not_skipped(profile):
     assert profile.op_counts().keys() >= {
         "aten::addmm",
@@ -36,6 +37,7 @@ def test_the_ops_that_do_the_work_are_not_skipped(profile):
     }
 
 
+@pytest.mark.each_torch
 def test_every_whole_step_has_the_profilers_op_counts(capture, profile):
     trace, _ = capture
     steps = {step: Counter() for step in trace.column("SELECT step FROM steps")}
@@ -47,11 +49,13 @@ def test_every_whole_step_has_the_profilers_op_counts(capture, profile):
         assert counts == profile.op_counts()
 
 
+@pytest.mark.each_torch
 def test_parents_agree_with_the_profiler(capture, profile):
     trace, log = capture
     assert trace.paths(log) == times(ITERATIONS, profile.paths())
 
 
+@pytest.mark.each_torch
 def test_ops_carry_their_own_thread(capture, traced_job):
     trace, log = capture
     where = "SELECT DISTINCT pid, tid FROM ops WHERE name = '{}'"
@@ -59,6 +63,7 @@ def test_ops_carry_their_own_thread(capture, traced_job):
     assert trace.rows(where.format("aten::topk")) == [(traced_job.pid, log[0]["second_tid"])]
 
 
+@pytest.mark.each_torch
 def test_the_backward_pass_is_the_parent_of_its_ops(capture):
     trace, log = capture
     parents = trace.rows(f"""
@@ -67,6 +72,7 @@ def test_the_backward_pass_is_the_parent_of_its_ops(capture):
     assert parents == [("autograd", "backward")] * ITERATIONS
 
 
+@pytest.mark.each_torch
 def test_spans_end_within_their_parents(capture):
     trace, log = capture
     assert trace.column(f"SELECT DISTINCT status FROM ops WHERE {during(log)}") == ["ok"]
@@ -77,11 +83,13 @@ def test_spans_end_within_their_parents(capture):
            OR child.start_ns + child.dur_ns > parent.start_ns + parent.dur_ns""")
 
 
+@pytest.mark.each_torch
 def test_nothing_is_lost(capture):
     trace, _ = capture
     assert trace.losses() == []
 
 
+@pytest.mark.each_torch
 def test_the_trace_says_why_a_cpu_job_has_no_kernels(capture):
     trace, _ = capture
     assert trace.count("kernels") == 0

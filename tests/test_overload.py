@@ -10,9 +10,9 @@ import time
 import duckdb
 import pytest
 from harness import gpu, systrace
-from harness.process import wait_until
 from harness.trace import Trace, times
 
+from jobs.process import wait_until
 from soak import residue
 
 SECOND = 10**9
@@ -62,8 +62,7 @@ def test_recorded_and_lost_device_records_are_all_that_were_produced(gpu_job, tr
 
 def kill_after(running, trace, seconds, *options):
     """Returns the time of the kill."""
-    command = [systrace.binary(), "--pid", running.pid, "--baseline", 0, "-o", trace.path]
-    with systrace.Capture([*command, *options], os.environ) as capture:
+    with systrace.start(running.pid, trace, *options) as capture:
         capture.wait_until_recording()
         running.spin(0.01)
         time.sleep(seconds)

@@ -33,7 +33,7 @@ def prefix(tmp_path_factory):
 
 def test_it_traces_a_job_and_reports_with_no_environment(prefix, gpu_job, trace):
     gpu_job.load("device.train")
-    gpu_job.spin()
+    gpu_job.spin(job.PAUSE)
     binary, bare = prefix / "bin/systrace", {"env": {}, "cwd": prefix}
     output(binary, "--pid", gpu_job.pid, "--duration", "1s", "-o", trace.path, **bare)
     gpu_job.run(1)
@@ -51,7 +51,7 @@ def test_the_binary_and_the_sidecar_work_on_glibc_2_28(prefix, tmp_path):
     with job.start(python, env, wrapper=loader) as running:
         assert running.call("os.confstr", "CS_GNU_LIBC_VERSION") == "glibc 2.28"
         running.load("loops.accumulation")
-        running.spin()
+        running.spin(job.PAUSE)
         old = [*loader, prefix / "bin/systrace"]
         output(*old, "--pid", running.pid, "--level", "full", "--duration", "1s", "-o", trace.path)
         assert re.search(r"ok +glibc +2\.28", output(*old, "doctor", "--pid", running.pid))

@@ -10,11 +10,12 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import gpu, job, systrace
-from harness.process import PATIENCE_S
+from harness import gpu, systrace
 from harness.programs import compile_cuda
 from harness.trace import Trace, times
 from harness.users import NOBODY, as_nobody, through_sudo
+
+from jobs.process import PATIENCE_S
 
 STRANGER = 65000
 UNDER_SUDO = os.environ | {"SUDO_UID": str(NOBODY), "SUDO_GID": str(NOBODY)}
@@ -146,8 +147,7 @@ def test_the_callers_own_link_to_their_own_folder_is_followed(small_job, home):
 
 def test_a_link_that_is_planted_during_the_capture_ends_it(small_job, home, tmp_path):
     trace = Trace(home)
-    command = [systrace.binary(), "--pid", small_job.pid, "--baseline", 0, "-o", trace.path]
-    with systrace.Capture(command, os.environ) as capture:
+    with systrace.start(small_job.pid, trace) as capture:
         capture.wait_until_recording()
         plant(trace.path / "memory", tmp_path, NOBODY)
         capture.press_ctrl_c()
@@ -205,7 +205,7 @@ def test_a_launched_command_gets_none_of_the_tracers_capabilities(home):
 @pytest.mark.parametrize("seed", [1, 2])
 def test_a_job_that_scribbles_on_the_rings_harms_only_its_own_trace(seed, tmp_path):
     scribbled, later = Trace(tmp_path, "scribbled"), Trace(tmp_path, "later")
-    with job.start(env=gpu.environment()) as running:
+    with gpu.start() as running:
         running.load("device.small")
         with systrace.attach(running.pid, scribbled, "--level", "full", "--memory"):
             running.run(5)

@@ -14,7 +14,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from harness import samples, systrace
-from harness.process import PATIENCE_S
+
+from jobs.process import PATIENCE_S
 
 NAMES = ["</script>", "=1+1", "\x1b]0;title\x07", "\x9b2J\u202e"]
 UP, CTRL_C, CTRL_D = "\x1b[A", "\x03", "\x04"

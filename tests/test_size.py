@@ -1,8 +1,9 @@
 """A capture does not outgrow its limit."""
 
 from harness import systrace
-from harness.process import wait_until
 from harness.trace import during
+
+from jobs.process import wait_until
 
 LIMIT = "200KB"
 # The limit is noticed between parts, so the last ones may pass it.

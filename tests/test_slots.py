@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 from harness import job, systrace
-from harness.process import wait_until
 from harness.programs import SHARED, compile_c
 from harness.tiers import BINDINGS, CPU, GATE, operator, slot, tiers, wait_for_stub, wait_for_stubs
 from harness.trace import during
 
+from jobs.process import wait_until
 from soak import residue
 from soak.linkage import Linkage
 
@@ -45,8 +45,7 @@ def assert_has_each_mm(trace, log):
 def test_slots_and_protections_are_restored(traced_job, trace, options, ending):
     traced_job.load("eager.mlp")
     before = Linkage(traced_job.pid)
-    command = [systrace.binary(), "--pid", traced_job.pid, "--baseline", 0, "-o", trace.path]
-    with systrace.Capture([*command, *options], os.environ) as capture:
+    with systrace.start(traced_job.pid, trace, *options) as capture:
         capture.wait_until_recording()
         if not options:
             wait_for_stubs(traced_job)

@@ -43,6 +43,7 @@ def shares(weights):
     return {stack: weight / found.total() for stack, weight in found.items()}
 
 
+@pytest.mark.timed
 def test_stacks_agree_with_py_spy(any_python, trace, tmp_path):
     any_python.load("plain.calls")
     any_python.spin()

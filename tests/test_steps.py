@@ -22,6 +22,7 @@ def end_ns(step):
         "dataloader_inference",
     ],
 )
+@pytest.mark.each_torch("scaler_overflows", "dataloader_inference")
 def test_each_iteration_is_one_step(loop, traced_job, trace):
     traced_job.load(f"loops.{loop}")
     # The first and last iterations may lack a boundary inside the capture.

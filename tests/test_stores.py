@@ -10,11 +10,12 @@ import pyarrow.parquet
 import pytest
 from harness import gpu, job, systrace
 from harness.network import private_network
-from harness.process import wait_until
 from harness.reports import write_profile
 from harness.systrace import Capture
 from harness.trace import during
 from harness.weed import BUCKET, ENDPOINT, KEY, SECRET, Weed
+
+from jobs.process import wait_until
 
 
 @pytest.fixture(scope="module")

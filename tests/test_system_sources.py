@@ -6,10 +6,11 @@ import subprocess
 import perfetto
 import pytest
 from harness import gpu, systrace
-from harness.process import PATIENCE_S, Process
 from harness.programs import SHARED, compile_c, compile_cuda, without_call
 from harness.reports import report
 from harness.trace import Trace
+
+from jobs.process import PATIENCE_S, Process
 
 SOURCES = {"cuda_calls", "cupti", "thread_states", "file_io", "counters", "nvml", "stacks"}
 
@@ -57,6 +58,7 @@ def live(trace):
     return set(trace.column("SELECT source FROM sources WHERE start_ns IS NOT NULL"))
 
 
+@pytest.mark.timed
 def test_a_c_program_gets_launches_kernels_states_and_shares(whole):
     assert live(whole) == SOURCES
     assert whole.losses() == []
@@ -73,6 +75,7 @@ def test_a_c_program_gets_launches_kernels_states_and_shares(whole):
     assert preparing > 0.6 * whole.count("samples")
 
 
+@pytest.mark.timed
 def test_counters_are_those_of_the_job_and_its_gpu(whole):
     assert set(whole.rows("SELECT name, device, value FROM counters WHERE name LIKE 'gpu%'")) == {
         ("gpu_utilization", 0, 0.75),
@@ -92,6 +95,7 @@ def test_counters_are_those_of_the_job_and_its_gpu(whole):
 
 
 @pytest.mark.parametrize("kind", ["chrome", "perfetto"])
+@pytest.mark.timed
 def test_counters_are_tracks_in_a_viewer(whole, tmp_path, kind):
     export = tmp_path / "export"
     systrace.output("export", whole.path, "--format", kind, "-o", export)

@@ -1,10 +1,11 @@
 """Thread states and stalls, against what the job and the kernel count themselves."""
 
 import pytest
-from harness import systrace
+from harness import job, systrace
 from harness.trace import during
 
 
+@pytest.mark.timed
 def test_states_agree_with_the_schedulers_own_count(plain_job, trace):
     plain_job.load("plain.work_and_sleep")
     log = systrace.record(plain_job, trace, 20, "--no-inject")
@@ -23,6 +24,7 @@ def test_states_agree_with_the_schedulers_own_count(plain_job, trace):
     assert trace.losses() == []
 
 
+@pytest.mark.timed
 def test_descendants_are_followed_and_strangers_are_not(plain_job, trace):
     plain_job.load("plain.children")
     with systrace.attach(plain_job.pid, trace, "--no-inject"):
@@ -53,7 +55,7 @@ def test_the_system_can_be_left_unwatched(gpu_job, trace, options):
 
 def test_windows_keep_only_their_own_states(gpu_job, trace):
     gpu_job.load("device.train")
-    gpu_job.spin()
+    gpu_job.spin(job.PAUSE)
     with systrace.attach(gpu_job.pid, trace, "--steps", "5-7") as capture:
         capture.wait()
     [(start_ns, end_ns)] = trace.rows(

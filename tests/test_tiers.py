@@ -13,12 +13,12 @@ from pathlib import Path
 
 import pytest
 from harness import job, systrace
-from harness.process import wait_until
 from harness.programs import SHARED, compile_c
 from harness.tiers import CPU, GATE, slot, tiers, wait_for_stubs
 from harness.trace import Trace, during, times
 from harness.users import OWNER, WITHOUT_RIGHTS
 
+from jobs.process import wait_until
 from soak import residue
 from soak.linkage import Linkage, layout_of
 
@@ -76,6 +76,7 @@ def record_first_and_later(running, workload, trace, *options):
         "exceptions.checkpoint_with_early_stop",
     ],
 )
+@pytest.mark.each_torch("eager.broad_mix")
 def test_stubs_and_uprobes_see_the_same_spans_and_steps(traced_job, workload, tmp_path):
     stubs, uprobes = Trace(tmp_path, "stubs"), Trace(tmp_path, "uprobes")
     ours = record_first_and_later(traced_job, workload, stubs)
@@ -104,6 +105,7 @@ def test_stubs_and_uprobes_link_the_same_kernels_and_copies(gpu_job, tmp_path):
 
 
 @pytest.mark.parametrize("workload", ["eager.broad_mix", "eager.compiled"])
+@pytest.mark.each_torch("eager.broad_mix")
 def test_full_through_stubs_equals_the_profiler(traced_job, reference_job, workload, trace):
     def without_gloo(paths):
         # gloo's own thread opens this range, and torch.profiler does not always follow it there.
@@ -137,15 +139,6 @@ def test_minimal_takes_no_trap(gpu_job, trace):
         assert residue.probed_pages(gpu_job.pid) == 0
     assert steps(trace, log) == [("optimizer", 1, False)] * (ITERATIONS - 1)
     assert trace.kernels(log).total() == ITERATIONS * log[0]["kernels"]
-
-
-def test_single_links_still_give_every_working_op(gpu_job, gpu_profile, trace):
-    logs = record_first_and_later(gpu_job, "device.train", trace, "--single-links")
-    assert tiers(trace) == ["stubs"]
-    for log in logs:
-        counts = trace.op_counts(log)
-        del counts["aten::_local_scalar_dense"]  # The reference counts it among the skipped.
-        assert_same(counts, times(len(log), gpu_profile.op_counts()))
 
 
 @pytest.mark.parametrize(("tier", "options"), [("stubs", []), ("observer", ["--shapes"])])

@@ -9,8 +9,10 @@ import subprocess
 import termios
 
 import pyte
+import pytest
 from harness import gpu, job, systrace
-from harness.process import PATIENCE_S, wait_until
+
+from jobs.process import PATIENCE_S, wait_until
 
 ROWS, COLUMNS = 40, 130
 IS_TRACED = ("driver.count", "cupti_active")
@@ -60,6 +62,7 @@ def on_a_terminal(*arguments):
         os.close(theirs)
 
 
+@pytest.mark.timed
 def test_a_chosen_job_is_shown_live():
     with job.start(env=gpu.environment()) as running:
         running.load("faults.slow_dataloader")
@@ -84,6 +87,7 @@ def test_a_chosen_job_is_shown_live():
         wait_until(lambda: running.run(1) and not running.call(*IS_TRACED), "CUPTI has left")
 
 
+@pytest.mark.timed
 def test_without_a_terminal_it_prints_and_needs_no_writable_disk(gpu_job):
     gpu_job.load("faults.slow_dataloader")
     gpu_job.spin()

@@ -4,6 +4,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from harness import job
 
 sys.path.append(str(Path(__file__).parents[1] / "sim-gpu"))
@@ -23,6 +25,10 @@ def total(log, counter):
     return sum(entry[counter] for entry in log)
 
 
-def can_run(python):
-    """The simulator needs the wheels of CUDA 13."""
-    return any(Path(python).parents[1].glob("lib/*/site-packages/nvidia/cu13"))
+def start(python=sys.executable, **settings):
+    """A job on the simulator for that release's own CUDA wheels."""
+    if python == sys.executable:
+        return job.fork(environment(**settings))
+    if not any(Path(python).parents[1].glob("lib/*/site-packages/nvidia/cu13")):
+        pytest.skip("the simulated GPU needs CUDA 13")
+    return job.start(python, job.environment() | settings, [python, simgpu.__file__, "--"])

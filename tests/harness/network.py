@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 
-from harness.process import Process
+from jobs.process import Process
 
 # SIOCSIFFLAGS, with IFF_UP.
 HOLD = """

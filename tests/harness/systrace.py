@@ -1,11 +1,11 @@
-"""Runs the systrace binary as a user does."""
+"""The systrace binary under test."""
 
 import contextlib
 import os
-import subprocess
+from pathlib import Path
 
 from harness import job
-from harness.process import PATIENCE_S, Process
+from jobs.systrace import Capture, CommandLine
 
 
 def binary():
@@ -14,14 +14,7 @@ def binary():
 
 
 def run(*arguments, **options):
-    return subprocess.run(
-        [binary(), *map(str, arguments)],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE_S,
-        **options,
-    )
+    return CommandLine(Path(binary())).run(*arguments, **options)
 
 
 def output(*arguments):
@@ -30,30 +23,15 @@ def output(*arguments):
     return result.stdout
 
 
-class Capture(Process):
-    def wait_until_recording(self):
-        assert self.stderr.wait_for("systrace: recording") is not None, str(self)
-
-    def finish(self):
-        assert self.wait() == 0, str(self)
-
-    @property
-    def summary(self):
-        lines = str(self.stdout).splitlines(keepends=True)
-        return "".join(line for line in lines if not line.startswith("job: "))
-
-    def summary_says(self, text):
-        """Whether `text` is in the summary, however its lines are wrapped."""
-        return text in " ".join(self.summary.split())
+def start(pid, trace, *options):
+    """Attaches, with no baseline unless the options ask for one."""
+    return CommandLine(Path(binary())).start(pid, trace.path, options, "--baseline" in options)
 
 
 @contextlib.contextmanager
 def attach(pid, trace, *options):
     """Records for the length of the `with` block, unless the capture ends by itself."""
-    # A baseline needs a busy job and takes time, so a test that wants one asks for it.
-    if "--baseline" not in options:
-        options = (*options, "--baseline", "0")
-    with Capture([binary(), "--pid", pid, *options, "-o", trace.path], os.environ) as capture:
+    with start(pid, trace, *options) as capture:
         capture.wait_until_recording()
         yield capture
         if capture.is_running():
@@ -69,8 +47,8 @@ def launch(trace, *options, env=None):
         yield capture, job.Job(capture)
 
 
-def record(running, trace, count, *options):
-    """Attaches to a job while it is busy, and returns the log of `count` recorded iterations."""
-    running.spin()
-    with attach(running.process.pid, trace, *options):
+def record(running, trace, count, *options, pause=job.PAUSE):
+    """Attaches to a job while it trains, and returns the log of `count` recorded iterations."""
+    running.spin(pause)
+    with attach(running.pid, trace, *options):
         return running.run(count)

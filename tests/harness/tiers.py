@@ -1,6 +1,6 @@
 """Which tier serves a capture, as its trace and the job's linkage slots show it."""
 
-from harness.process import wait_until
+from jobs.process import wait_until
 from soak.linkage import Linkage
 
 CPU, BINDINGS = "libtorch_cpu.so", "libtorch_python.so"

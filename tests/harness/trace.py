@@ -4,8 +4,8 @@ import json
 from collections import Counter
 
 from harness import systrace
-from harness.process import wait_until
 from harness.profile import function_name
+from jobs.process import wait_until
 
 
 def during(log, column="start_ns"):

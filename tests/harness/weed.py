@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from harness import systrace
-from harness.process import PATIENCE_S, Process, wait_until
+from jobs.process import PATIENCE_S, Process, wait_until
 
 ENDPOINT = "http://127.0.0.1:8333"
 KEY, SECRET, BUCKET = "made-up-key", "made-up-secret", "traces"

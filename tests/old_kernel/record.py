@@ -15,8 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from operator import methodcaller
 from pathlib import Path
 
-from harness import gpu, job, process, systrace
+from harness import gpu, job, systrace
 from harness.users import as_nobody
+
+from jobs import process
 
 STEPS = 4
 WITH_CAPABILITIES = as_nobody("bpf", "perfmon", "sys_ptrace", "dac_override")
@@ -62,6 +64,7 @@ class Results:
             _, logs, _ = [together(jobs, methodcaller("run", it)) for it in (3, STEPS, 1)]
             capture.press_ctrl_c()
             capture.finish()
+        (self.folder / f"{name}.txt").write_text(capture.summary)
         self.save(name, logs)
 
 
@@ -80,6 +83,7 @@ def main(results, scratch, stack):
     results.doctor("doctor-of-job", "--pid", contained.pid)
     results.capture("default", plain.pid, [plain])
     results.capture("capabilities", plain.pid, [plain], wrapper=WITH_CAPABILITIES)
+    results.capture("uprobes", plain.pid, [plain], "--ops", "ebpf")
     results.capture("overlayfs", contained.pid, [contained], "--stacks")
     together(ranks, methodcaller("call", "light.join", str(scratch / "store")))
     together(ranks, methodcaller("load", "light.train_together"))

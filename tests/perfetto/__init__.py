@@ -17,6 +17,8 @@ Row = dict[str, Any]
 _APPEND, _FINALIZE, _QUERY = 1, 2, 3
 _NULL, _INTEGER, _FLOAT, _STRING, _BLOB = 1, 2, 3, 4, 5
 _CHUNK_BYTES = 1 << 20
+# Optimising the processor takes five times as long as a query of a small trace.
+_NODE_OPTIONS = ("--liftoff-only", "--wasm-lazy-validation")
 
 #: Finds whatever the processor dropped or could not parse. A sound trace gives no rows.
 PROBLEMS = """
@@ -42,7 +44,7 @@ def query_many(trace_file: str | os.PathLike[str], queries: Sequence[str]) -> li
     requests.append(_request(_FINALIZE, b""))
     requests += [_request(_QUERY, _field(103, _field(1, sql.encode()))) for sql in queries]
     node = subprocess.run(
-        ["node", Path(__file__).with_name("engine.js"), _engine_folder()],
+        ["node", *_NODE_OPTIONS, Path(__file__).with_name("engine.js"), _engine_folder()],
         input=b"".join(requests),
         capture_output=True,
         check=False,

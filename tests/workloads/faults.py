@@ -70,6 +70,17 @@ def collections():
     return train(gc.collect)
 
 
+def short_collections():
+    """For a test that needs hundreds of steps. PyTorch's own objects would take 0.1 s each time."""
+    gc.freeze()
+    ballast = [[] for _ in range(400_000)]
+    try:
+        yield from collections()
+    finally:
+        ballast.clear()
+        gc.unfreeze()
+
+
 def gil_hog():
     done = threading.Event()
 

@@ -1,16 +1,17 @@
-"""A job that a test steers: one JSON command a line on stdin, one `job: JSON` answer on stdout.
+"""A job that a test steers. Each command names a method of `Commands`.
 
 A workload is a generator in this folder that yields a dict after each iteration. Nothing here
 knows of systrace, and torch is not imported until a workload needs it.
 """
 
 import importlib
-import json
-import os
 import re
-import select
 import sys
 import time
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[2]))
+from jobs.commands import announce, answer, is_waiting, receive  # noqa: E402
 
 
 class Commands:
@@ -36,7 +37,7 @@ class Commands:
     def spin(self, pause):
         """Answers at once, then iterates until the next command arrives."""
         answer(None)
-        while not select.select([sys.stdin], [], [], pause)[0]:
+        while not is_waiting(pause):
             self.run(1)
         return NO_ANSWER
 
@@ -68,15 +69,11 @@ class Commands:
 NO_ANSWER = object()
 
 
-def answer(value):
-    print("job:", json.dumps(value), flush=True)
-
-
 def main():
     commands = Commands()
-    answer(os.getpid())
-    for line in sys.stdin:
-        name, *arguments = json.loads(line)
+    announce()
+    while command := receive():
+        name, *arguments = command
         result = getattr(commands, name)(*arguments)
         if result is not NO_ANSWER:
             answer(result)
