@@ -1,12 +1,14 @@
-//! `cargo xtask bench`, `bench-import` and `bench-ranks`. The measuring is in bench/.
+//! `cargo xtask bench` and the `bench-*` tasks. The measuring is in bench/.
 
 use std::ffi::OsString;
 
 use anyhow::Result;
 
+use crate::cargo::Profile;
 use crate::checkout::Checkout;
-use crate::command::{Run, run_stages};
+use crate::command::Run;
 use crate::python::{DEFAULT_TORCH, Environment};
+use crate::stages::run_stages;
 use crate::sudo::Root;
 use crate::{cargo, sim_gpu};
 
@@ -16,7 +18,7 @@ pub fn run(checkout: &Checkout, options: &[OsString]) -> Result<()> {
     if options.iter().any(|it| it == "-h" || it == "--help") {
         return checkout.command(&python).args(bench).arg("--help").run();
     }
-    let systrace = cargo::systrace(checkout)?;
+    let systrace = cargo::systrace(checkout, Profile::Release)?;
     sim_gpu::build(checkout, &python)?;
 
     Root::obtain("the benchmark, but not the build,")?
@@ -42,7 +44,7 @@ pub fn run_import(checkout: &Checkout, options: &[OsString]) -> Result<()> {
         .command(&python)
         .args(["-m", "bench.importing"])
         .args(options)
-        .env("SYSTRACE", cargo::systrace(checkout)?)
+        .env("SYSTRACE", cargo::systrace(checkout, Profile::Release)?)
         .env(
             "SYSTRACE_TEST_HTA",
             Environment::with_hta(checkout)?.python(),
@@ -56,6 +58,6 @@ pub fn run_module(checkout: &Checkout, module: &str) -> Result<()> {
     checkout
         .command(&python)
         .args(["-m", module])
-        .env("SYSTRACE", cargo::systrace(checkout)?)
+        .env("SYSTRACE", cargo::systrace(checkout, Profile::Release)?)
         .run()
 }

@@ -1,19 +1,26 @@
 //! Building the workspace.
 
+use std::env;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
-use std::time::SystemTime;
-use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::checkout::{Checkout, entries};
+use crate::checkout::Checkout;
 use crate::command::Run;
 use crate::conda;
 
-/// One profile and one feature set for every task, so that DataFusion compiles once.
+/// One feature set for every task, so that DataFusion compiles once for each profile.
 pub const WORKSPACE: [&str; 1] = ["--workspace"];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Profile {
+    /// For tests. It has overflow checks, and builds in a fraction of the time.
+    Dev,
+    /// For whatever is shipped or measured.
+    Release,
+}
 
 pub fn command(checkout: &Checkout) -> Command {
     let mut cargo = checkout.command(env::var_os("CARGO").unwrap_or("cargo".into()));
@@ -30,58 +37,20 @@ pub fn command(checkout: &Checkout) -> Command {
 }
 
 /// The path of the `systrace` binary, which is built unless a prebuilt one is named.
-pub fn systrace(checkout: &Checkout) -> Result<PathBuf> {
+pub fn systrace(checkout: &Checkout, profile: Profile) -> Result<PathBuf> {
     if let Some(binary) = &checkout.prebuilt {
         eprintln!("xtask: using {}, as SYSTRACE says", binary.display());
         return Ok(binary.clone());
     }
+    let (name, folder) = match profile {
+        Profile::Dev => ("dev", "debug"),
+        Profile::Release => ("release", "release"),
+    };
     // Examples turn on the dev-dependencies' features, as tests do, so both share one build.
     command(checkout)
         .arg("build")
         .args(WORKSPACE)
-        .args(["--bins", "--examples"])
+        .args(["--bins", "--examples", "--profile", name])
         .run()?;
-    Ok(checkout.target.join("debug/systrace"))
-}
-
-/// Makes it safe to build in a target folder that another checkout used last.
-///
-/// Cargo judges freshness by relative path and modification time, so it would take the other
-/// checkout's newer outputs for ours. That goes for this very program, which is therefore
-/// rebuilt and started again.
-pub fn claim_target(checkout: &Checkout) -> Result<()> {
-    let owner = checkout.target.join("last-checkout");
-    let root = checkout.root.as_os_str().as_bytes();
-    if checkout.target.starts_with(&checkout.root) || fs::read(&owner).is_ok_and(|it| it == root) {
-        return Ok(());
-    }
-    for folder in entries(&checkout.root)? {
-        if folder.join("Cargo.toml").is_file() {
-            touch_sources(&folder)?;
-        }
-    }
-    fs::write(&owner, root).with_context(|| format!("cannot write {owner:?}"))?;
-    Err(command(checkout)
-        .current_dir(env::current_dir()?)
-        .arg("xtask")
-        .args(env::args_os().skip(1))
-        .hand_over())
-}
-
-fn touch_sources(folder: &Path) -> Result<()> {
-    for path in entries(folder)? {
-        if path.is_symlink() || path.ends_with("target") {
-            continue;
-        }
-        if path.is_dir() {
-            touch_sources(&path)?;
-        } else {
-            fs::File::open(&path)
-                .and_then(|file| file.set_modified(SystemTime::now()))
-                .with_context(|| {
-                    format!("cannot touch {path:?}; give this checkout its own CARGO_TARGET_DIR")
-                })?;
-        }
-    }
-    Ok(())
+    Ok(checkout.target.join(folder).join("systrace"))
 }

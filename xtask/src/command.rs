@@ -6,6 +6,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Error, Result, ensure};
 
+pub use crate::stages::run_stages;
+
 pub trait Run {
     /// Fails unless the program succeeds.
     fn run(&mut self) -> Result<()>;
@@ -42,30 +44,4 @@ fn name(command: &Command) -> String {
 
 fn cannot_start(command: &Command) -> String {
     format!("cannot start {}; is it installed?", name(command))
-}
-
-/// Runs every stage, even after one fails, so that one run shows everything to mend.
-pub fn run_stages<'a>(stages: impl IntoIterator<Item = (&'a str, Command)>) -> Result<()> {
-    let mut failed = Vec::new();
-    for (stage, mut command) in stages {
-        eprintln!("xtask: {stage}");
-        if let Err(error) = command.run() {
-            eprintln!("xtask: {stage}: {error:#}");
-            failed.push(stage);
-        }
-    }
-    ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_failed_stage_is_named() {
-        let stages = [("a", "false"), ("b", "true"), ("c", "/no/such/program")];
-        let error = run_stages(stages.map(|(stage, program)| (stage, Command::new(program))));
-        assert_eq!(error.unwrap_err().to_string(), "failed: a, c");
-    }
 }

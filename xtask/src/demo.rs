@@ -6,7 +6,7 @@ use std::thread;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cargo;
+use crate::cargo::{self, Profile};
 use crate::checkout::Checkout;
 use crate::command::Run;
 use crate::python::{DEFAULT_TORCH, Environment};
@@ -16,7 +16,7 @@ const EXAMPLE: &str = "examples/train.py";
 
 pub fn run(checkout: &Checkout) -> Result<()> {
     let python = Environment::with_torch(checkout, DEFAULT_TORCH)?.python();
-    let systrace = cargo::systrace(checkout)?;
+    let systrace = cargo::systrace(checkout, Profile::Dev)?;
     let trace = checkout.fresh_path("demo", "trace", "")?;
     let root = Root::obtain("systrace, but not the job,")?;
 

@@ -7,6 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::cargo::Profile;
 use crate::checkout::{Checkout, entries};
 use crate::command::Run;
 use crate::{cargo, conda};
@@ -34,11 +35,11 @@ const PRINTED: [(&[&str], &str); 4] = [
 pub fn run(checkout: &Checkout) -> Result<()> {
     let old_glibc = conda::old_glibc(checkout)?;
     old_glibc.context("a release links to conda-forge's glibc 2.28: install micromamba")?;
-    println!("{}", make(checkout)?.display());
+    println!("{}", make(checkout, Profile::Release)?.display());
     Ok(())
 }
 
-pub fn make(checkout: &Checkout) -> Result<PathBuf> {
+pub fn make(checkout: &Checkout, profile: Profile) -> Result<PathBuf> {
     let staging = tempfile::tempdir()?;
     let top = staging.path().join(NAME);
     let put = |path: &str, bytes: &[u8]| {
@@ -48,7 +49,7 @@ pub fn make(checkout: &Checkout) -> Result<PathBuf> {
     };
     fs::create_dir_all(top.join("bin"))?;
     let binary = top.join("bin/systrace");
-    strip(&cargo::systrace(checkout)?, &binary)?;
+    strip(&cargo::systrace(checkout, profile)?, &binary)?;
     check_glibc(&binary)?;
     for (arguments, path) in PRINTED {
         put(
@@ -75,7 +76,7 @@ pub fn make(checkout: &Checkout) -> Result<PathBuf> {
         "share/doc/systrace/THIRD-PARTY",
         notices(checkout)?.as_bytes(),
     )?;
-    pack(checkout, &top, LIMIT_MB)
+    pack(checkout, &top, profile, LIMIT_MB)
 }
 
 pub fn strip(from: &Path, to: &Path) -> Result<()> {
@@ -83,17 +84,23 @@ pub fn strip(from: &Path, to: &Path) -> Result<()> {
 }
 
 /// Makes `NAME.tar.gz` in the target folder, of the folder `NAME`.
-pub fn pack(checkout: &Checkout, folder: &Path, limit_mb: f64) -> Result<PathBuf> {
+///
+/// The tests' archive is packed in haste, has no limit, and lies apart so that no one ships it.
+pub fn pack(
+    checkout: &Checkout,
+    folder: &Path,
+    profile: Profile,
+    limit_mb: f64,
+) -> Result<PathBuf> {
     let name = folder.file_name().context("the folder has no name")?;
-    let archive = checkout.target.join(format!("{}.tar.gz", name.display()));
+    let (place, gzip, limit_mb) = match profile {
+        Profile::Dev => (checkout.target.join("debug"), "gzip -1", f64::INFINITY),
+        Profile::Release => (checkout.target.clone(), "gzip", limit_mb),
+    };
+    let archive = place.join(format!("{}.tar.gz", name.display()));
     Command::new("tar")
-        .args([
-            "--owner=0",
-            "--group=0",
-            "--mode=u+rw,go=rX",
-            "--sort=name",
-            "-czf",
-        ])
+        .args(["--owner=0", "--group=0", "--mode=u+rw,go=rX", "--sort=name"])
+        .args(["--use-compress-program", gzip, "-cf"])
         .args([archive.as_os_str(), name])
         .current_dir(folder.join(".."))
         .run()?;

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use crate::cargo::Profile;
 use crate::checkout::{Checkout, entries};
 use crate::command::Run;
 use crate::python::Environment;
@@ -16,23 +17,24 @@ const NAME: &str = "systrace-gpu-check";
 const LIMIT_MB: f64 = 50.0;
 
 pub fn run(checkout: &Checkout, run_simulated: bool) -> Result<()> {
-    let bundle = pack(checkout)?;
-    println!("{}", bundle.display());
     if run_simulated {
-        return run_on_simulator(checkout, &bundle);
+        return run_on_simulator(checkout, &pack(checkout, Profile::Dev)?);
     }
+    println!("{}", pack(checkout, Profile::Release)?.display());
     eprintln!("xtask: copy it to a GPU host, and there run, as root if you can:");
     eprintln!("  tar xf {NAME}.tar.gz && python3 {NAME}/run.py");
     Ok(())
 }
 
-fn pack(checkout: &Checkout) -> Result<PathBuf> {
+fn pack(checkout: &Checkout, profile: Profile) -> Result<PathBuf> {
     conda::old_glibc(checkout)?;
-    let systrace = cargo::systrace(checkout)?;
+    let systrace = cargo::systrace(checkout, profile)?;
     let staging = tempfile::tempdir()?;
     let top = staging.path().join(NAME);
     copy_scripts(&checkout.root.join("gpu-check"), &top)?;
-    copy_scripts(&checkout.root.join("bench"), &top.join("bench"))?;
+    for package in ["bench", "jobs"] {
+        copy_scripts(&checkout.root.join(package), &top.join(package))?;
+    }
     // The GPU host may have no compiler.
     Command::new("gcc")
         .args(["-O2", "-shared", "-fPIC", "-nostdlib"])
@@ -41,7 +43,7 @@ fn pack(checkout: &Checkout) -> Result<PathBuf> {
         .arg(top.join("bench/cupti_buffers.so"))
         .run()?;
     dist::strip(&systrace, &top.join("systrace"))?;
-    dist::pack(checkout, &top, LIMIT_MB)
+    dist::pack(checkout, &top, profile, LIMIT_MB)
 }
 
 fn copy_scripts(from: &Path, to: &Path) -> Result<()> {
@@ -67,7 +69,7 @@ fn run_on_simulator(checkout: &Checkout, bundle: &Path) -> Result<()> {
         compile_c('sim-gpu/nvml/nvml.c', sys.argv[1] + '/libnvidia-ml.so.1', *SHARED)";
     let mut nvml = checkout.command(&python);
     nvml.args(["-c", compile]).arg(folder.path());
-    nvml.current_dir(checkout.root.join("tests")).run()?;
+    nvml.env("PYTHONPATH", checkout.root.join("tests")).run()?;
     Root::obtain("the checks, but not the build,")?
         .command(checkout, &python)
         .current_dir(&folder)

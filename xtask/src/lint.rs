@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use crate::cargo;
 use crate::checkout::Checkout;
-use crate::command::run_stages;
 use crate::python::Environment;
+use crate::stages::run_stages;
 
 pub fn run(checkout: &Checkout) -> Result<()> {
     let python = Environment::with_tools(checkout)?.python();

@@ -7,6 +7,7 @@ mod command;
 mod conda;
 mod demo;
 mod dist;
+mod freshness;
 mod fuzz;
 mod gpu_check;
 mod installer;
@@ -14,10 +15,12 @@ mod lint;
 mod python;
 mod sim_gpu;
 mod soak;
+mod stages;
 mod sudo;
 mod test;
 mod test_kernel;
 
+use std::env;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
@@ -25,6 +28,7 @@ use anyhow::Result;
 use clap::Parser;
 
 use crate::checkout::Checkout;
+use crate::command::Run;
 
 /// Set-up, tests, benchmarks and bundles for systrace
 #[derive(Parser)]
@@ -32,15 +36,8 @@ use crate::checkout::Checkout;
 enum Task {
     /// Start an example training job, attach to it, and print the summary
     Demo,
-    /// Run the Rust tests, then the end-to-end tests
-    Test {
-        /// Trace jobs on every supported PyTorch release, and on conda-forge's CPU build
-        #[arg(long)]
-        all_torch: bool,
-        /// Passed to pytest
-        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-        pytest_args: Vec<OsString>,
-    },
+    /// Run the Rust tests and the end-to-end tests
+    Test(test::Options),
     /// Capture on Debian's Linux 6.1 under QEMU, and compare with this machine's results
     TestKernel,
     /// Run the manual's Spark queries on real Spark, beside systrace
@@ -86,7 +83,7 @@ enum Task {
     },
     /// Make the bundle that checks systrace on a GPU host
     GpuCheck {
-        /// Also unpack it and run its short form on the simulated GPU
+        /// Pack the tests' build instead, and run the short form on the simulated GPU
         #[arg(long)]
         run_simulated: bool,
     },
@@ -112,24 +109,30 @@ fn main() -> ExitCode {
 
 fn run(task: Task) -> Result<()> {
     let checkout = Checkout::find()?;
-    cargo::claim_target(&checkout)?;
+    if freshness::claim(&checkout)? {
+        let mut again = cargo::command(&checkout);
+        again.current_dir(env::current_dir()?).arg("xtask");
+        return Err(again.args(env::args_os().skip(1)).hand_over());
+    }
+    let outcome = perform(task, &checkout);
+    outcome.and(freshness::record(&checkout))
+}
+
+fn perform(task: Task, checkout: &Checkout) -> Result<()> {
     match task {
-        Task::Demo => demo::run(&checkout),
-        Task::Test {
-            all_torch,
-            pytest_args,
-        } => test::run(&checkout, all_torch, &pytest_args),
-        Task::TestKernel => test_kernel::run(&checkout),
-        Task::Spark => test::run_spark(&checkout),
-        Task::BenchRanks => bench::run_module(&checkout, "bench.ranks"),
-        Task::BenchScale => bench::run_module(&checkout, "bench.scale"),
-        Task::Soak { options } => soak::run(&checkout, &options),
-        Task::Fuzz { seconds, target } => fuzz::run(&checkout, seconds, target.as_deref()),
-        Task::Dist => dist::run(&checkout),
-        Task::Lint => lint::run(&checkout),
-        Task::Bench { options } => bench::run(&checkout, &options),
-        Task::BenchImport { options } => bench::run_import(&checkout, &options),
-        Task::SimGpu { command } => sim_gpu::run(&checkout, &command),
-        Task::GpuCheck { run_simulated } => gpu_check::run(&checkout, run_simulated),
+        Task::Demo => demo::run(checkout),
+        Task::Test(options) => test::run(checkout, &options),
+        Task::TestKernel => test_kernel::run(checkout),
+        Task::Spark => test::run_spark(checkout),
+        Task::BenchRanks => bench::run_module(checkout, "bench.ranks"),
+        Task::BenchScale => bench::run_module(checkout, "bench.scale"),
+        Task::Soak { options } => soak::run(checkout, &options),
+        Task::Fuzz { seconds, target } => fuzz::run(checkout, seconds, target.as_deref()),
+        Task::Dist => dist::run(checkout),
+        Task::Lint => lint::run(checkout),
+        Task::Bench { options } => bench::run(checkout, &options),
+        Task::BenchImport { options } => bench::run_import(checkout, &options),
+        Task::SimGpu { command } => sim_gpu::run(checkout, &command),
+        Task::GpuCheck { run_simulated } => gpu_check::run(checkout, run_simulated),
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::cargo;
+use crate::cargo::{self, Profile};
 use crate::checkout::Checkout;
 use crate::command::Run;
 use crate::python::{DEFAULT_TORCH, Environment};
@@ -25,7 +25,7 @@ pub fn build(checkout: &Checkout, python: &Path) -> Result<()> {
 
 pub fn run(checkout: &Checkout, command: &[OsString]) -> Result<()> {
     let environment = Environment::with_torch(checkout, DEFAULT_TORCH)?;
-    let mut systrace_folder = cargo::systrace(checkout)?;
+    let mut systrace_folder = cargo::systrace(checkout, Profile::Dev)?;
     systrace_folder.pop();
     let inherited = env::var_os("PATH").unwrap_or_default();
     let first = [environment.bin(), systrace_folder];

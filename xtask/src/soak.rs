@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use anyhow::Result;
 
+use crate::cargo::Profile;
 use crate::checkout::Checkout;
 use crate::command::Run;
 use crate::python::Environment;
@@ -12,7 +13,7 @@ use crate::{cargo, sim_gpu};
 
 pub fn run(checkout: &Checkout, options: &[OsString]) -> Result<()> {
     let python = Environment::with_tools(checkout)?.python();
-    let systrace = cargo::systrace(checkout)?;
+    let systrace = cargo::systrace(checkout, Profile::Dev)?;
     sim_gpu::build(checkout, &python)?;
     Root::obtain("the soak, but not the build,")?
         .command(checkout, &python)

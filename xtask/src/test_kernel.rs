@@ -8,9 +8,7 @@ use anyhow::{Context, Result};
 
 use crate::checkout::{Checkout, entries};
 use crate::command::Run;
-use crate::python::Environment;
-use crate::sudo::Root;
-use crate::{cargo, sim_gpu};
+use crate::test;
 
 const PACKAGES: &str = r"^linux-image-6\.1\.0-[0-9]+-amd64$";
 /// The kernel, and the modules for the host's files and for overlayfs.
@@ -28,17 +26,8 @@ pub fn run(checkout: &Checkout) -> Result<()> {
         let found = Command::new(program).arg("--help").read();
         found.context("install qemu-system-x86, busybox-static and cpio")?;
     }
-    let kernel = kernel(checkout)?;
-    let python = Environment::with_tools(checkout)?.python();
-    let systrace = cargo::systrace(checkout)?;
-    sim_gpu::build(checkout, &python)?;
-    Root::obtain("the test, but not the build,")?
-        .command(checkout, &python)
-        .args(["-m", "pytest", "-p", "no:cacheprovider"])
-        .arg("tests/test_old_kernel.py")
-        .env("SYSTRACE", systrace)
-        .env("SYSTRACE_TEST_KERNEL", kernel)
-        .run()
+    let kernel = ("SYSTRACE_TEST_KERNEL", kernel(checkout)?);
+    test::run_file(checkout, "tests/test_old_kernel.py", kernel)
 }
 
 /// Debian's package is unpacked into the cache, and not installed.
