@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 from harness import job, systrace
-from harness.process import Process
+
+from jobs.process import Process
 
 ROOT = Path(__file__).parents[1]
 README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
@@ -59,7 +60,7 @@ class Reader:
         # The tests are root already.
         words = shlex.split(command.removeprefix("sudo "))
         words = [self.stand_ins.get(word, word) for word in words]
-        return Process(["env", f"--chdir={self.folder}", *words], job.environment())
+        return Process(words, job.environment(), self.folder)
 
     def start_job(self, command, shown):
         greeting = "training in process "
@@ -69,7 +70,7 @@ class Reader:
 
     def run(self, command):
         with self.start(command) as process:
-            process.popen.stdin.close()
+            process.stdin.close()
             assert process.wait() == 0, str(process)
             return str(process.stdout)
 
@@ -90,14 +91,14 @@ def assert_has_the_same_headings(shown, printed):
 
 
 def assert_blames_the_input(reader, command):
-    for text in (reader.shown[command], reader.printed[command]):
-        assert text.startswith("The job runs on the CPU alone")
-        assert "Load data ahead of the step" in text
     parts = {it["name"]: it["share"] for it in reader.json(command)["verdict"]["parts"]}
-    # On a busy machine the job waits for a core, and the report rightly says that first.
-    if parts.pop("preempted", 0) < parts["dataloader"]:
-        assert reader.printed[command].splitlines()[0].endswith("in the input pipeline.")
+    waiting_for_a_core = parts.pop("preempted", 0)
     assert max(parts, key=parts.get) == "dataloader"
+    # On a busy machine the report rightly blames the other work instead.
+    is_quiet = waiting_for_a_core < parts["dataloader"]
+    for text in [reader.shown[command]] + [reader.printed[command]] * is_quiet:
+        assert re.match(r"The job runs on the CPU alone, .* in the input pipeline\.", text)
+        assert "1. Load data ahead of the step" in text
 
 
 @pytest.fixture
