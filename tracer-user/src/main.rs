@@ -6,8 +6,8 @@ mod commands;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use tracer_user::caller::Caller;
-use tracer_user::capture::say;
+use tracer_capture::caller::Caller;
+use tracer_capture::say;
 
 use crate::cli::{Cli, Command};
 use crate::commands::exit::{BAD_USAGE, conclude, fail};

@@ -13,7 +13,7 @@ use crate::command::{Run, run_stages};
 /// Set when cargo runs this program as rustc's wrapper. It names libFuzzer's archive.
 const WRAPPING: &str = "SYSTRACE_LIBFUZZER";
 /// Only these are built afresh with coverage, so the dependencies' builds are shared.
-const COVERED: [&str; 4] = ["tracer_common", "tracer_store", "tracer_user", "fuzz"];
+const COVERED: [&str; 6] = ["tracer_capture", "tracer_common", "tracer_join", "tracer_process", "tracer_store", "fuzz"];
 const COVERAGE: [&str; 8] = [
     "--cfg=fuzzing",
     "-Coverflow-checks",
@@ -32,7 +32,7 @@ pub fn run(checkout: &Checkout, seconds: u32, only: Option<&str>) -> Result<()> 
         command.arg(action).args(cargo::WORKSPACE);
         command
     };
-    let program = checkout.target.join("release/examples/fuzz");
+    let program = checkout.target.join("debug/examples/fuzz");
     example("build").args(["--example", "fuzz"]).run()?;
     let targets = Command::new(&program).read()?;
     // This leaves the library that the fuzzer starts from.

@@ -6,8 +6,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
+use tracer_capture::say;
 use tracer_query::GateOutcome;
-use tracer_user::capture::say;
 
 use super::exit::conclude;
 use super::input::open;

@@ -5,8 +5,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
+use tracer_capture::doctor::{self, Finding, Outcome, Status};
 use tracer_query::printable;
-use tracer_user::doctor::{self, Finding, Outcome, Status};
 
 #[derive(Args)]
 pub struct Doctor {

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use tracer_user::capture::say;
+use tracer_capture::say;
 
 pub const BAD_USAGE: u8 = 2;
 

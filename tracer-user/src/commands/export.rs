@@ -8,9 +8,9 @@ use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use tracer_capture::say;
+use tracer_capture::windows::{self, Steps, Windows};
 use tracer_query::{ExportFormat, ExportOptions, ExportStats, Selection, Trace, Weight};
-use tracer_user::capture::say;
-use tracer_user::windows::{self, Steps, Windows};
 
 use super::input::open_and_warn;
 use super::new_file::NewFile;

@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Args;
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use tracer_capture::say;
 use tracer_import::Observer;
 use tracer_store::Progress;
-use tracer_user::capture::say;
 
 use super::{input, sweeper, upload};
 

@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use indicatif::HumanBytes;
 use tempfile::TempDir;
+use tracer_capture::say;
 use tracer_query::Trace;
 use tracer_remote::{Location, Mirror, Store};
 use tracer_store::{Error, Manifest, Table, held};
-use tracer_user::capture::say;
 
 use super::import::import;
 use super::sweeper;

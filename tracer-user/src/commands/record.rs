@@ -10,11 +10,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Args, ValueEnum};
+use tracer_capture::windows::{self, Windows};
+use tracer_capture::{Budget, Launched, Level, Options, say, waiter};
+use tracer_process::platform;
 use tracer_query::Trace;
 use tracer_remote::{Location, Spool};
-use tracer_user::capture::{self, Budget, Launched, Level, Options, keeper, say};
-use tracer_user::platform;
-use tracer_user::windows::{self, Windows};
 
 use super::exit::{BAD_USAGE, conclude, fail};
 use super::export::{Ranks, parse_ranks};
@@ -158,7 +158,7 @@ pub fn run(arguments: &Record) -> Result<ExitCode> {
     platform::check()?;
     if !arguments.command.is_empty() {
         // SAFETY: no thread has been started.
-        let kept = unsafe { keeper::split() }.context("cannot start the tracer's process")?;
+        let kept = unsafe { waiter::split() }.context("cannot start the tracer's process")?;
         if let Some(status) = kept {
             return Ok(ExitCode::from(status));
         }
@@ -174,14 +174,14 @@ pub fn run(arguments: &Record) -> Result<ExitCode> {
     }
     let Some((program, program_arguments)) = arguments.command.split_first() else {
         return Ok(wrap_up(
-            capture::attach(&arguments.pid, &options),
+            tracer_capture::attach(&arguments.pid, &options),
             &options,
             spool,
         ));
     };
 
     let Launched { mut child, capture } =
-        match capture::launch(program, program_arguments, &options) {
+        match tracer_capture::launch(program, program_arguments, &options) {
             Ok(launched) => launched,
             Err(error) => return Ok(wrap_up(Err(error), &options, spool)),
         };
@@ -192,7 +192,7 @@ pub fn run(arguments: &Record) -> Result<ExitCode> {
             child.id()
         ));
     }
-    Ok(match keeper::status_code(child.wait()?) {
+    Ok(match waiter::status_code(child.wait()?) {
         0 => ours,
         code => ExitCode::from(code),
     })

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use tracer_user::capture::say;
+use tracer_capture::say;
 
 use super::input::open;
 use super::new_file::NewFile;

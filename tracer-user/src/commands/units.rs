@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tracer_user::windows::parse_time;
+use tracer_capture::windows::parse_time;
 
 pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     let duration = parse_time(text).filter(|duration| !duration.is_zero());

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
+use tracer_capture::say;
 use tracer_query::shell_word;
 use tracer_remote::{Location, Spool};
-use tracer_user::capture::say;
 
 #[derive(Args)]
 pub struct Upload {

@@ -8,8 +8,8 @@ use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
+use tracer_capture::say;
 use tracer_query::{Session, Trace, split_statements};
-use tracer_user::capture::say;
 
 use super::sql::ResultFormat;
 

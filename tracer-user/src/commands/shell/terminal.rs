@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use rustyline::error::ReadlineError;
 use rustyline::history::FileHistory;
 use rustyline::{Behavior, CompletionType, Config};
-use tracer_user::capture::say;
+use tracer_capture::say;
 
 use super::completion::Completion;
 use super::{Shell, ctrl_c};

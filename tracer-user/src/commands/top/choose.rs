@@ -8,9 +8,9 @@ use ratatui::crossterm::event::KeyCode;
 use ratatui::layout::{Constraint, Layout};
 use ratatui::style::{Style, Stylize};
 use ratatui::widgets::{List, ListState};
+use tracer_capture::say;
+use tracer_process::job::Candidate;
 use tracer_query::printable;
-use tracer_user::capture::say;
-use tracer_user::job::Candidate;
 
 use super::terminal::{Input, Terminal};
 

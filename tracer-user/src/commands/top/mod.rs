@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use tracer_user::capture::{self, Level, Options};
-use tracer_user::{job, platform};
+use tracer_capture::{Level, Options};
+use tracer_process::{job, platform};
 
 use self::plain::Plain;
 use self::screen::Screen;
@@ -60,7 +60,7 @@ pub fn run(top: &Top) -> Result<()> {
         ..Options::default()
     };
     match is_interactive {
-        true => capture::watch(pid, &options, &mut Screen::default()),
-        false => capture::watch(pid, &options, &mut Plain),
+        true => tracer_capture::watch(pid, &options, &mut Screen::default()),
+        false => tracer_capture::watch(pid, &options, &mut Plain),
     }
 }

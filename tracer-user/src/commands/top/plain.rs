@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
+use tracer_capture::{Sight, Viewer};
 use tracer_query::GlancePage;
-use tracer_user::capture::{Sight, Viewer};
 
 const KERNEL_COLUMNS: usize = 60;
 const MOST_KERNELS: usize = 5;

@@ -9,8 +9,8 @@ use ratatui::layout::Layout;
 use ratatui::style::Stylize;
 use ratatui::text::Line;
 use ratatui::widgets::{Cell, Paragraph, Row, Table, Wrap};
+use tracer_capture::{Sight, Viewer};
 use tracer_query::{GlancePage, printable};
-use tracer_user::capture::{Sight, Viewer};
 
 use super::terminal::{Input, Terminal};
 

@@ -1,0 +1,154 @@
+//! Samples the Python and native stacks of a job's running threads.
+//!
+//! Naming a first frame in libtorch reads its whole symbol table, so a thread of its own does that.
+
+mod namer;
+mod native;
+mod program;
+mod python;
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use aya::maps::{MapData, RingBuf};
+use tracer_common::stacks::Settings;
+use tracer_process::job::Job;
+use tracer_process::job::memory::Memory;
+use tracer_process::python::{Interpreter, Layout, Objects};
+use tracer_store::Source;
+use tracer_store::losses::Loss;
+use tracer_store::system::{Sample, SystemEvent};
+
+use self::namer::Namer;
+use self::native::NativeNames;
+use self::program::Program;
+use self::python::PythonNames;
+use super::Monitor;
+use crate::ring;
+use crate::source_log::Ledger;
+
+/// Stands for the frames beyond those that could be followed.
+const CUT: &str = "[more frames]";
+const UNKNOWN: &str = "[unknown]";
+const POLL: Duration = Duration::from_millis(10);
+
+struct Stacks {
+    job: Arc<Job>,
+    program: Program,
+    samples: Receiver<Sample>,
+    /// Dropping it has the namer hand over the last samples, and end.
+    running: Option<Sender<()>>,
+    dropped: u64,
+}
+
+pub fn monitor(job: &Arc<Job>, ledger: &mut Ledger) -> Option<Box<dyn Monitor>> {
+    match Stacks::start(job, ledger) {
+        Ok(stacks) => return Some(Box::new(stacks)),
+        Err(_) if job.has_exited() => {}
+        Err(error) => ledger.warn(Source::Stacks, &format!("no stacks: {error:#}")),
+    }
+    None
+}
+
+/// Starts the sampler on ourselves.
+pub fn try_out() -> Result<()> {
+    let (mut program, _) = Program::load(bytemuck::Zeroable::zeroed())?;
+    program.start(&Job::open(std::process::id())?).map(drop)
+}
+
+impl Stacks {
+    fn start(job: &Arc<Job>, ledger: &mut Ledger) -> Result<Self> {
+        let (pid, namespace, clock) = (job.pid(), job.namespace()?, ledger.clock);
+        let python = Interpreter::find(job)?.map(|python| -> Result<_> {
+            let (layout, memory) = (Layout::of(&python)?, python.memory);
+            Ok(Objects { memory, layout })
+        });
+        let walk = python.iter().flatten().next().map(|it| it.layout.walk);
+        let (program, ring) = Program::load(Settings {
+            namespace_device: namespace.device,
+            namespace_inode: namespace.inode,
+            python: walk.unwrap_or_default(),
+        })?;
+        let python = python.transpose().unwrap_or_else(|error| {
+            ledger.warn(Source::Stacks, &format!("no Python frames: {error}"));
+            None
+        });
+        let memory = Memory::open(job)?;
+        let ((running, stopped), (out, samples)) = (channel(), channel());
+        thread::spawn(move || {
+            let (python, native) = (python.map(PythonNames::new), NativeNames::new(pid, memory));
+            name_samples(ring, Namer::new(clock, python, native), &stopped, &out);
+        });
+        Ok(Self {
+            job: Arc::clone(job),
+            program,
+            samples,
+            running: Some(running),
+            dropped: 0,
+        })
+    }
+}
+
+fn name_samples(
+    mut ring: RingBuf<MapData>,
+    mut namer: Namer,
+    stopped: &Receiver<()>,
+    out: &Sender<Sample>,
+) {
+    let mut is_running = true;
+    while is_running {
+        is_running = stopped.recv_timeout(POLL) == Err(RecvTimeoutError::Timeout);
+        ring::drain(&mut ring, usize::MAX, |record| {
+            // The capture may have failed, and have no more use for samples.
+            let _ = namer.sample(record).map(|sample| out.send(sample));
+        });
+    }
+}
+
+/// A stack's text has `;` between its frames, and so none in them.
+fn as_frame(text: &str) -> Rc<str> {
+    text.replace(';', ",").into()
+}
+
+impl Monitor for Stacks {
+    fn switch(&mut self, is_on: bool, ledger: &mut Ledger) {
+        if !is_on {
+            ledger.ended(Source::Stacks, ledger.clock.now());
+            return self.program.stop();
+        }
+        match self.program.start(&self.job) {
+            Ok(has_every_thread) => {
+                ledger.live(Source::Stacks, ledger.clock.now());
+                if !has_every_thread {
+                    let note = "threads kept starting while the sampler attached, so the stacks \
+                        of some may be missing";
+                    ledger.warn(Source::Stacks, note);
+                }
+            }
+            Err(error) => {
+                self.program.stop();
+                ledger.warn(Source::Stacks, &format!("no stacks: {error}"));
+            }
+        }
+    }
+
+    fn poll(&mut self, ledger: &mut Ledger) {
+        let samples = self.samples.try_iter();
+        samples.for_each(|sample| ledger.recorder.system(SystemEvent::Sample(sample)));
+        let dropped = self.program.dropped();
+        let new = dropped.saturating_sub(std::mem::replace(&mut self.dropped, dropped));
+        ledger.recorder.lost(Loss::StacksDropped, new);
+    }
+
+    fn finish(&mut self, ledger: &mut Ledger) {
+        self.switch(false, ledger);
+        self.running = None;
+        let samples = self.samples.iter();
+        samples.for_each(|sample| ledger.recorder.system(SystemEvent::Sample(sample)));
+        self.poll(ledger);
+    }
+}

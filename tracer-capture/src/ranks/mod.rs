@@ -1,0 +1,361 @@
+//! Runs a session for each rank of a process tree, and decides when the capture is over.
+
+mod alignment;
+mod assignment;
+pub mod output;
+pub mod status;
+mod step_sharing;
+pub mod tree;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::thread::{self, Scope, ScopedJoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::{Error, Result, anyhow};
+use tracer_join::Recorder;
+use tracer_process::job::{Hint, Job};
+use tracer_store::Process;
+use tracer_store::writer::Attempt;
+
+use self::alignment::Follower;
+use self::output::Output;
+use self::status::{Seen, Standing};
+use self::step_sharing::Stepping;
+use self::tree::Tree;
+use crate::console::say;
+use crate::interrupt::Interrupt;
+use crate::options::Options;
+use crate::probes::Probes;
+use crate::session::mailbox::{Orders, Seat, Work};
+use crate::session::thread::{Assignment, Outcome, Start};
+
+const POLL: Duration = Duration::from_millis(10);
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// The same, while every process that is recorded is at work.
+const CALM_LOOK_EVERY: Duration = Duration::from_millis(500);
+/// How long a worker is waited for once all the others have been recorded.
+const LATE_LIMIT: Duration = Duration::from_secs(60);
+/// For how long a process that `--ranks` leaves out may still turn out to be a launcher.
+const DOUBT: Duration = Duration::from_secs(30);
+
+struct Member<'scope> {
+    job: Arc<Job>,
+    /// As of the last look that found it.
+    seen: Seen,
+    standing: Standing,
+    /// Set for the command that we started, until it has loaded libtorch or CUDA.
+    is_presumed: bool,
+    seat: Seat,
+    follower: Follower,
+    started: Instant,
+    /// Since when its rank has seemed to be another capture's.
+    contested: Option<Instant>,
+    interrupt: Interrupt,
+    thread: ScopedJoinHandle<'scope, Result<Outcome>>,
+}
+
+impl Member<'_> {
+    fn dismiss(&self) {
+        self.interrupt.dismiss();
+        self.seat.notes().orders.is_refused = true;
+    }
+}
+
+/// What is known of a rank that has been recorded.
+struct Recorded {
+    next: Attempt,
+    /// Whether its capture has run its course, so that another process of it is not wanted.
+    is_over: bool,
+}
+
+struct Crew<'scope, 'env> {
+    scope: &'scope Scope<'scope, 'env>,
+    options: &'env Options,
+    interrupt: &'env Interrupt,
+    tree: Tree,
+    output: Output<'env>,
+    /// Loaded before the job was touched, for whoever comes first.
+    probes: Option<Result<Probes>>,
+    members: Vec<Member<'scope>>,
+    stepping: Stepping,
+    recorded: BTreeMap<u32, Recorded>,
+    /// The processes that have had a session, each with whether it was a rank's.
+    tried: BTreeMap<u32, bool>,
+    /// The processes whose rank has been said to be another's.
+    warned: BTreeSet<u32>,
+    /// The steps of scripts that ran before the job, after which all of its ranks count on.
+    prologue_steps: i64,
+    /// What each process that has been on trial must show.
+    needs: BTreeMap<u32, Work>,
+    /// The variable in which the launcher gives the ranks.
+    variable: Option<&'static str>,
+    /// The ranks that `--ranks` has left out.
+    unselected: BTreeSet<u32>,
+    refusal: Option<Error>,
+    /// Whether a rank's capture has ended while it still runs, so that waiting would not help.
+    is_done: bool,
+    failure: Option<Error>,
+}
+
+/// `start` is how the tree's processes are met, unless they are all still to come. Returns whether
+/// anything was recorded. It is no error if `--ranks` left nothing to.
+pub fn record<'a>(
+    tree: Tree,
+    start: Option<Start>,
+    (options, interrupt): (&'a Options, &'a Interrupt),
+    probes: Result<Probes>,
+    output: Output<'a>,
+) -> Result<bool> {
+    thread::scope(|scope| {
+        let mut crew = Crew {
+            scope,
+            options,
+            interrupt,
+            tree,
+            output,
+            probes: Some(probes),
+            members: Vec::new(),
+            stepping: Stepping::default(),
+            recorded: BTreeMap::new(),
+            tried: BTreeMap::new(),
+            warned: BTreeSet::new(),
+            prologue_steps: 0,
+            needs: BTreeMap::new(),
+            variable: None,
+            unselected: BTreeSet::new(),
+            refusal: None,
+            is_done: false,
+            failure: None,
+        };
+        match start {
+            Some(Start::Running) => crew.arrange(true),
+            Some(start) => crew.presume(start),
+            None => {}
+        }
+        crew.follow();
+        crew.conclude()
+    })
+}
+
+impl Crew<'_, '_> {
+    fn follow(&mut self) {
+        let (mut looked, mut idle_since, mut done_since) = (Instant::now(), None, None);
+        loop {
+            self.collect();
+            let has_ranks = self.members.iter().any(|it| it.standing.number().is_some());
+            let since =
+                |since: Option<_>, holds: bool| holds.then(|| since.unwrap_or_else(Instant::now));
+            idle_since = since(
+                idle_since,
+                !has_ranks && self.recorded.is_empty() && !self.unselected.is_empty(),
+            );
+            done_since = since(done_since, !has_ranks && self.is_done);
+            let is_over = self.is_over()
+                || idle_since.is_some_and(|it| it.elapsed() > DOUBT)
+                || done_since.is_some_and(|it| !self.awaits(it));
+            if is_over && self.members.is_empty() {
+                return;
+            }
+            if is_over && !self.is_over() {
+                self.members.iter().for_each(Member::dismiss);
+            } else {
+                let is_calm = has_ranks
+                    && self
+                        .members
+                        .iter()
+                        .all(|it| it.seen.work == Work::StepsOrKernels);
+                if looked.elapsed() >= if is_calm { CALM_LOOK_EVERY } else { LOOK_EVERY } {
+                    self.tree.look();
+                    looked = Instant::now();
+                }
+                self.arrange(false);
+            }
+            let stayed = self
+                .keep_in_step()
+                .and_then(|()| self.output.membership.stay());
+            if let Err(error) = stayed {
+                self.failure.get_or_insert(error.into());
+            }
+            thread::sleep(POLL);
+        }
+    }
+
+    /// Whether no session may start any more.
+    fn is_over(&self) -> bool {
+        self.interrupt.is_raised() || self.failure.is_some() || self.tree.has_exited()
+    }
+
+    /// Whether a worker is still on its way, although the others have been done with `since` then.
+    fn awaits(&self, since: Instant) -> bool {
+        let is_due = |it: &&Hint| {
+            Some(it.variable) == self.variable
+                && self.options.selects(it.number)
+                && !self.recorded.contains_key(&it.number)
+        };
+        let may_be_one = |it: &Member<'_>| {
+            matches!(
+                it.standing,
+                Standing::Trial {
+                    needs: Work::Operators,
+                    ..
+                }
+            ) && !it.seen.is_asleep
+        };
+        (self.tree.starting.iter().any(|it| is_due(&it)) || self.members.iter().any(may_be_one))
+            && since.elapsed() < LATE_LIMIT
+    }
+
+    fn conclude(self) -> Result<bool> {
+        if let Some(failure) = self.failure {
+            return Err(failure);
+        }
+        let is_late =
+            |it: &&Hint| Some(it.variable) == self.variable && self.options.selects(it.number);
+        for Hint { number, .. } in self.tree.starting.iter().filter(is_late) {
+            if !self.recorded.contains_key(number) && !self.tree.has_exited() {
+                say(&format!(
+                    "warning: rank {number} is not in the trace: it has loaded neither libtorch nor CUDA"
+                ));
+            }
+        }
+        if !self.recorded.is_empty() {
+            return Ok(self.output.membership.finish().map(|()| true)?);
+        }
+        let is_guest = self.output.is_guest;
+        self.output.withdraw();
+        match self.refusal {
+            Some(refusal) => Err(refusal),
+            None if !self.unselected.is_empty() => Ok(false),
+            None if is_guest => Err(anyhow!(
+                "nothing was recorded: another capture writes {}, and no process here has a \
+                 rank. Choose another path with -o",
+                self.options.shown_output()
+            )),
+            None => Err(anyhow!(
+                "nothing was recorded: none of the job's processes loaded libtorch or used CUDA"
+            )),
+        }
+    }
+
+    /// The command is traced from its first kernel, in case it is the job itself.
+    fn presume(&mut self, start: Start) {
+        let root = Arc::clone(&self.tree.roots[0]);
+        let hint = root.hint().map(|it| it.number);
+        let seen = Seen {
+            is_given: true,
+            hint,
+            ..Seen::default()
+        };
+        let standing = hint.map_or(Standing::Guess(0), Standing::Rank);
+        self.start(root, (seen, standing), start);
+    }
+
+    fn start(&mut self, job: Arc<Job>, (seen, standing): (Seen, Standing), start: Start) {
+        let pid = job.pid();
+        let is_sole_root = seen.is_given && self.tree.roots.len() == 1;
+        if matches!(standing, Standing::Rank(_)) && !seen.is_given {
+            self.variable = self.variable.or(job.hint().map(|it| it.variable));
+        }
+        let process = Process {
+            rank: 0,
+            pid,
+            host: self.output.host.clone(),
+            command: job.command(),
+            tool: "systrace",
+            level: self.options.level.name(),
+        };
+        let membership = &self.output.membership;
+        let was_running = matches!(start, Start::Running);
+        let is_aligned = was_running && matches!(standing, Standing::Rank(_));
+        let seat = Seat::new(Orders {
+            place: standing.number().and_then(|it| self.free_place(it, None)),
+            shift: Some(0).filter(|_| !is_aligned),
+            must_wait: was_running,
+            ..Orders::default()
+        });
+        let assignment = Assignment {
+            job: Arc::clone(&job),
+            recorder: Recorder::aside(
+                Arc::clone(&membership.trace),
+                process,
+                membership.tag.clone(),
+            ),
+            is_sole_root,
+            probes: self.probes.take(),
+            interrupt: self.interrupt.for_one_session(),
+            seat: seat.clone(),
+        };
+        let (options, interrupt) = (self.options, assignment.interrupt.clone());
+        self.members.push(Member {
+            is_presumed: matches!(start, Start::Launched(..)),
+            follower: Follower {
+                was_running,
+                ..Follower::default()
+            },
+            thread: self.scope.spawn(move || assignment.run(start, options)),
+            started: Instant::now(),
+            contested: None,
+            job,
+            seen,
+            standing,
+            seat,
+            interrupt,
+        });
+    }
+
+    /// Takes in the outcomes of the sessions that have ended.
+    fn collect(&mut self) {
+        let ended: Vec<_> = self
+            .members
+            .extract_if(.., |it| it.thread.is_finished())
+            .collect();
+        for member in ended {
+            let (pid, number) = (member.job.pid(), member.standing.number());
+            let is_alone =
+                self.members.is_empty() && member.seen.is_given && self.tree.roots.len() == 1;
+            let who = number.map_or(format!("process {pid}"), |it| format!("rank {it}"));
+            let outcome = member.thread.join();
+            let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("{who}'s capture failed")));
+            let orders = member.seat.notes().orders.clone();
+            let is_spent = !orders.must_end && !matches!(outcome, Ok(Outcome::Dismissed));
+            self.tried.insert(pid, number.is_some() && is_spent);
+            match outcome {
+                Ok(Outcome::Recorded {
+                    rank,
+                    mut next,
+                    has_exited,
+                }) => {
+                    let is_own = matches!(member.standing, Standing::Rank(_));
+                    let runs_on = !has_exited && is_spent;
+                    let is_over = runs_on && (is_own || member.seen.work > Work::Little);
+                    self.is_done |= runs_on;
+                    if member.seat.notes().work < Work::StepsOrKernels {
+                        next.first_step = orders.place.map_or(0, |it| it.attempt.first_step);
+                    }
+                    if !is_own && has_exited {
+                        self.prologue_steps = self.prologue_steps.max(next.first_step);
+                    }
+                    self.recorded.insert(rank, Recorded { next, is_over });
+                    self.stepping.keep(member.follower);
+                }
+                Ok(Outcome::Nothing(reason)) if number.is_some() => {
+                    self.is_done |= !member.job.has_exited();
+                    if !is_alone {
+                        say(&format!("warning: {who} is not in the trace: {reason:#}"));
+                    }
+                    self.refusal.get_or_insert(reason);
+                }
+                Ok(Outcome::Nothing(_) | Outcome::Dismissed) => {}
+                Err(error) => {
+                    if !self.members.is_empty() {
+                        say(&format!(
+                            "error: {who}'s capture has failed, and the others go on: {error:#}"
+                        ));
+                    }
+                    self.failure.get_or_insert(error);
+                }
+            }
+        }
+    }
+}

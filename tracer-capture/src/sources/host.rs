@@ -1,0 +1,396 @@
+//! The host side of a capture. PyTorch is seen by the sidecar or else by uprobes, which also see
+//! CUDA's calls, stalls and collectives.
+
+use anyhow::{Context, Result};
+use tracer_join::StepWatch;
+use tracer_process::job::{Job, LibraryKind};
+use tracer_store::event::{CallClass, HostEvent};
+use tracer_store::rows::StepRow;
+use tracer_store::{Source, Tier};
+
+use super::launch_probes::Relief;
+use super::libraries::Found;
+use super::router::Router;
+use crate::controller::Mode;
+use crate::options::{Level, Options};
+use crate::probes::plan::{Brief, Scope};
+use crate::probes::{Probes, Wanted};
+use crate::sidecar::{Orders, Torch};
+use crate::source_log::Ledger;
+
+const SINGLE_LINKS: &str = "this kernel lacks working uprobe_multi links, so single links record \
+    only the commonest operators and CUDA calls: Linux 6.10 or later records them all";
+const NO_COLLECTOR: &str = "no garbage collections: this Python is stripped, and has no DTrace \
+    markers that can be used. One from conda, pyenv or uv shows them";
+/// A thread may be held up between stamping an event and placing it in its ring.
+const LATENESS_NS: i64 = 20_000_000;
+
+/// What sees PyTorch's steps and operators.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Server {
+    Sidecar,
+    Uprobes,
+    Nobody,
+}
+
+impl Server {
+    pub fn choose(options: &Options, has_probes: bool) -> Self {
+        match has_probes && (options.ebpf || !options.inject) {
+            true => Self::Uprobes,
+            false => Self::Sidecar,
+        }
+    }
+
+    /// The sidecar's part in a mode.
+    pub fn orders(self, mode: Mode, level: Level) -> Orders {
+        let steps = self == Self::Sidecar;
+        Orders {
+            device: mode.device,
+            steps,
+            ops: steps && mode.ops && level != Level::Minimal,
+        }
+    }
+}
+
+pub struct Host {
+    probes: Option<Probes>,
+    pub server: Server,
+    /// Once steps are seen.
+    pub tier: Option<Tier>,
+    level: Level,
+    /// Whether more is asked for than uprobes can give.
+    needs_sidecar: bool,
+    pub relief: Relief,
+    pub router: Router,
+    /// The sources whose libraries are probed.
+    planned: Vec<Source>,
+    /// What is to be said if uprobes come to serve.
+    caveats: Vec<String>,
+    /// Since when operators have been recorded.
+    ops_since_ns: Option<i64>,
+    /// The same, but it outlasts the switch back off.
+    last_switched_on_ns: i64,
+    /// Whether the probes that go with operators are attached.
+    is_probing: bool,
+    watermark_ns: i64,
+    has_python: bool,
+}
+
+impl Host {
+    /// `probes` is an error where eBPF is not to be had. The sidecar then goes on alone.
+    pub fn new(probes: Result<Probes>, options: &Options, ledger: &mut Ledger) -> Self {
+        let makes_rows = options.level != Level::Minimal;
+        if let Err(error) = &probes
+            && makes_rows
+        {
+            let message =
+                format!("going without eBPF, so without probes on collectives ({error:#})");
+            ledger.console.say(&message);
+        }
+        ledger.recorder.steps_from_spans(makes_rows);
+        Self {
+            server: Server::choose(options, probes.is_ok()),
+            probes: probes.ok(),
+            tier: None,
+            level: options.level,
+            needs_sidecar: options.needs_sidecar(),
+            relief: Relief::default(),
+            router: Router::new(options.step_on.as_deref(), makes_rows),
+            planned: Vec::new(),
+            caveats: Vec::new(),
+            ops_since_ns: None,
+            last_switched_on_ns: i64::MAX,
+            is_probing: false,
+            watermark_ns: 0,
+            has_python: false,
+        }
+    }
+
+    pub fn brief(&self) -> Option<Brief> {
+        let scope = self.probes.as_ref()?.scope();
+        let step_on = self.router.step_on_name().map(String::from);
+        Some(Brief { scope, step_on })
+    }
+
+    pub fn has_probes(&self) -> bool {
+        self.probes.is_some()
+    }
+
+    /// Whether uprobes see CUDA's calls. Otherwise those are known through CUPTI alone.
+    pub fn probes_calls(&self) -> bool {
+        self.has_probes() && self.level != Level::Minimal
+    }
+
+    pub fn sees_steps(&self) -> bool {
+        self.tier.is_some() && self.server != Server::Nobody
+    }
+
+    /// Whether all the operators that can be recorded have been, since a time.
+    pub fn has_covered(&self, time_ns: i64) -> bool {
+        !self.can_record_ops() || self.last_switched_on_ns <= time_ns
+    }
+
+    pub fn is_whole(&self) -> bool {
+        !self.can_record_ops() || self.is_on() == Some(true)
+    }
+
+    fn can_record_ops(&self) -> bool {
+        self.level != Level::Minimal && self.server != Server::Nobody
+    }
+
+    /// Whether operators are recorded, unless they or their probes are on the way in or out.
+    pub fn is_on(&self) -> Option<bool> {
+        let is_on = self.ops_since_ns.is_some();
+        let is_closing = self.probes.as_ref().is_some_and(Probes::is_closing);
+        (is_on || !is_closing).then_some(is_on)
+    }
+
+    pub fn hits(&self) -> u64 {
+        self.probes.as_ref().map_or(0, Probes::hits)
+    }
+
+    pub fn start(&mut self, job: &Job) -> Result<()> {
+        match (&mut self.probes, job.namespace()) {
+            (Some(probes), Ok(namespace)) => probes.start(namespace),
+            (Some(_), Err(error)) if !job.has_exited() => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Steps count from 0 again, as the trace's do.
+    pub fn begin(&mut self, now_ns: i64) {
+        self.router.watch = StepWatch::new(self.router.step_on_name());
+        self.router.window = Some(now_ns..i64::MAX);
+    }
+
+    pub fn end(&mut self, now_ns: i64) {
+        if let Some(window) = &mut self.router.window {
+            window.end = now_ns;
+        }
+    }
+
+    pub fn stop(&mut self) -> Result<()> {
+        self.probes.as_mut().map_or(Ok(()), Probes::stop)
+    }
+
+    /// Takes a library in. One that cannot be probed costs only what it would have shown.
+    pub fn adopt(&mut self, job: &Job, found: Found, ledger: &mut Ledger) {
+        let (Some(probes), Some(planned)) = (&mut self.probes, found.planned) else {
+            return;
+        };
+        let source = match found.kind {
+            LibraryKind::CudaRuntime | LibraryKind::CudaDriver => Source::CudaCalls,
+            LibraryKind::Python => Source::Gc,
+            _ => Source::Ops,
+        };
+        self.has_python |= found.kind == LibraryKind::Python;
+        let attached = planned.and_then(|(file, plan)| {
+            let names = ledger.recorder.names();
+            probes
+                .attach(job, file, &plan, names)
+                .context("the kernel refused")?;
+            Ok(plan)
+        });
+        match attached {
+            Ok(plan) => {
+                if (found.kind.is_traceable() || source == Source::Gc) && !plan.functions.is_empty()
+                {
+                    self.planned.push(source);
+                }
+                plan.gaps.iter().for_each(|gap| ledger.warn(source, gap));
+                self.caveats.extend(plan.gaps_without_stubs);
+            }
+            Err(_) if job.has_exited() => {}
+            Err(error) => ledger.warn(
+                source,
+                &format!("{} is not probed: {error:#}", found.path.display()),
+            ),
+        }
+    }
+
+    /// Switches the probes of steps, operators and calls. Call this just after [`Self::advance`].
+    pub fn arrange(&mut self, job: &Job, ops: bool, ledger: &mut Ledger) {
+        let Some(probes) = &mut self.probes else {
+            return;
+        };
+        let (ops, torch) = (
+            ops && self.level != Level::Minimal,
+            self.server == Server::Uprobes,
+        );
+        let has_torch = self.planned.contains(&Source::Ops);
+        // In a job without PyTorch, its calls stand for its operators.
+        let follows_probes = torch || !has_torch && self.tier.is_none();
+        let is_ours =
+            |&source: &Source| source == Source::CudaCalls || source == Source::Ops && torch;
+        let sources = self.planned.iter().copied().filter(is_ours);
+        if std::mem::replace(&mut self.is_probing, ops) && !ops {
+            // The hits up to the window's end have been read, and what is open then stays open.
+            let until_ns = match self.router.is_recording(ledger.clock.now()) {
+                true => self.watermark_ns.max(probes.latest_ns()),
+                false => ledger.clock.now(),
+            };
+            (sources.clone()).for_each(|source| ledger.ended(source, until_ns));
+            probes.abandon_ops(until_ns, &mut ledger.recorder, |event| {
+                self.router.hold(event)
+            });
+            self.ops_since_ns.take_if(|_| follows_probes);
+        }
+        let has_losses = ledger.recorder.progress().lost > 0;
+        let wanted = Wanted {
+            torch,
+            ops,
+            launches: self.relief.needs_probes(ledger.clock.now(), has_losses),
+        };
+        if let Err(error) = probes.arrange(wanted, &ledger.clock)
+            && !job.has_exited()
+        {
+            let note = format!("the kernel refused some probes: {error:#}");
+            ledger.warn(Source::Ops, &note);
+        }
+        let now_ns = ledger.clock.now();
+        probes.spare_children(job, now_ns);
+        if torch && has_torch {
+            self.tier = Some(Tier::Uprobes);
+            ledger.recorder.served_by(Tier::Uprobes, now_ns);
+            (self.caveats.drain(..)).for_each(|caveat| ledger.warn(Source::Ops, &caveat));
+        }
+        for source in sources.filter(|_| ops) {
+            ledger.live(source, now_ns);
+            if follows_probes {
+                self.last_switched_on_ns = *self.ops_since_ns.get_or_insert(now_ns);
+            }
+            if torch && probes.scope() == Scope::Common {
+                ledger.warn(source, SINGLE_LINKS);
+            }
+        }
+    }
+
+    /// Switches the probes of garbage collections and of `torch.save`.
+    pub fn watch_stalls(&mut self, job: &Job, is_on: bool, ledger: &mut Ledger) {
+        let Some(probes) = &mut self.probes else {
+            return;
+        };
+        let switched = probes.watch_stalls(is_on, &ledger.clock);
+        let now_ns = ledger.clock.now();
+        match switched {
+            _ if !is_on || job.has_exited() => ledger.ended(Source::Gc, now_ns),
+            Err(error) => {
+                let note = format!("no garbage collections: the kernel refused: {error:#}");
+                ledger.warn(Source::Gc, &note);
+            }
+            Ok(()) if self.planned.contains(&Source::Gc) => ledger.live(Source::Gc, now_ns),
+            Ok(()) if self.has_python => ledger.warn(Source::Gc, NO_COLLECTOR),
+            Ok(()) => {}
+        }
+    }
+
+    pub fn watch_collectives(&mut self, job: &Job, is_on: bool, ledger: &mut Ledger) {
+        if let Some(probes) = &mut self.probes
+            && let Err(error) = probes.watch_collectives(is_on, &ledger.clock)
+            && !job.has_exited()
+        {
+            let note = format!("collectives are not probed: the kernel refused: {error:#}");
+            ledger.warn(Source::Ops, &note);
+        }
+    }
+
+    /// Call it when the hits up to the window's end have been read.
+    pub fn close_collectives(&mut self, job: &Job, ledger: &mut Ledger) {
+        let now_ns = ledger.clock.now();
+        let unfinished = self
+            .probes
+            .iter_mut()
+            .flat_map(|it| it.unfinished_collectives(job, now_ns));
+        unfinished.for_each(|call| ledger.recorder.collective(call));
+    }
+
+    /// Follows what the sidecar says of itself.
+    pub fn follow(&mut self, torch: Torch, ledger: &mut Ledger) {
+        let (tier, since_ns, has_ops) = match torch {
+            _ if self.server != Server::Sidecar => return,
+            Torch::Awaited => return,
+            Torch::Steps { tier, since_ns } => (tier, since_ns, false),
+            Torch::Ops { tier, since_ns } => (tier, since_ns, true),
+            Torch::Unavailable(reason) => return self.do_without_sidecar(&reason, ledger),
+        };
+        // A short pause can come and go between two looks.
+        if let Some(earlier_ns) = self.ops_since_ns.take_if(|it| !has_ops || *it != since_ns) {
+            let until_ns = if has_ops { self.watermark_ns } else { since_ns };
+            ledger.ended(Source::Ops, until_ns.max(earlier_ns));
+        }
+        if self.tier.replace(tier) != Some(tier) {
+            ledger.recorder.served_by(tier, since_ns);
+            self.router.shows_passes = tier == Tier::Stubs && self.level != Level::Full;
+        }
+        if has_ops {
+            ledger.live(Source::Ops, since_ns);
+            (self.ops_since_ns, self.last_switched_on_ns) = (Some(since_ns), since_ns);
+        }
+    }
+
+    fn do_without_sidecar(&mut self, reason: &str, ledger: &mut Ledger) {
+        ledger.ended(Source::Ops, self.watermark_ns);
+        self.ops_since_ns = None;
+        if !self.has_probes() {
+            ledger.warn(Source::Ops, &format!("no operators or steps: {reason}"));
+            self.server = Server::Nobody;
+            return;
+        }
+        self.server = Server::Uprobes;
+        if self.needs_sidecar {
+            let note = format!(
+                "{reason}; uprobes record the working operators instead, without shapes or memory"
+            );
+            ledger.warn(Source::Ops, &note);
+        } else {
+            let message = format!("using uprobes, which slow the job more than stubs: {reason}");
+            ledger.console.say(&message);
+        }
+    }
+
+    /// Reads the probes' hits. Returns how far it has come, and whether more are waiting.
+    pub fn drain(&mut self, ledger: &mut Ledger) -> Result<(i64, bool)> {
+        let Some(probes) = &mut self.probes else {
+            return Ok((ledger.clock.now(), false));
+        };
+        let drained = probes.drain(&ledger.clock, &mut ledger.recorder, |event| {
+            if let HostEvent::Call {
+                tid,
+                time_ns,
+                class: CallClass::Launch,
+                ..
+            } = event
+            {
+                self.relief.saw_hit(tid, time_ns);
+            }
+            self.router.hold(event);
+        })?;
+        if let Some(gap) = drained.gap {
+            let sources = [Source::CudaCalls, Source::Gc, Source::Ops];
+            ledger.missed(
+                &sources[..2 + usize::from(self.server == Server::Uprobes)],
+                gap,
+            );
+        }
+        Ok((drained.reached_ns, drained.more))
+    }
+
+    /// Says that both the probes' and the sidecar's events have been read up to a time.
+    pub fn advance(&mut self, reached_ns: i64, ledger: &mut Ledger) -> Result<()> {
+        self.router.release(reached_ns, &mut ledger.recorder);
+        self.watermark_ns = self.watermark_ns.max(reached_ns - LATENESS_NS);
+        self.router.watch.advance(self.watermark_ns);
+        Ok(ledger.recorder.advance(self.watermark_ns)?)
+    }
+
+    /// No more events will come, so a step that waits for the next one to begin has ended.
+    pub fn settle_steps(&mut self) {
+        self.router
+            .watch
+            .advance(self.watermark_ns + 60_000_000_000);
+    }
+
+    pub fn take_steps(&mut self) -> Vec<StepRow> {
+        self.router.watch.take_steps()
+    }
+}

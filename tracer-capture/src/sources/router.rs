@@ -1,0 +1,128 @@
+//! Sends host events to the trace and to the controller's own count of steps.
+//!
+//! The sidecar's events and the probes' come through rings of their own. The join needs each
+//! thread's in order, so the probes' wait here until the sidecar's have caught up with them.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use tracer_join::{Recorder, StepWatch};
+use tracer_store::event::{BACKWARD, Ending, HostEvent, SpanKind, SpanToken};
+
+use super::step_on::StepOn;
+use crate::sidecar::Observed;
+use crate::source_log::Ledger;
+
+/// Only a job that writes nonsense to its ring holds up this many.
+const MAX_HELD: usize = 1 << 20;
+
+pub struct Router {
+    pub watch: StepWatch,
+    pub step_on: Option<StepOn>,
+    /// The recorder's window. It also takes spans that open just before it.
+    pub window: Option<Range<i64>>,
+    /// Whether spans are rows, or only tell of steps.
+    makes_rows: bool,
+    /// Whether a backward pass is a row too. torch.profiler shows none.
+    pub shows_passes: bool,
+    /// The probes' events, in order of time.
+    held: VecDeque<HostEvent>,
+}
+
+impl Router {
+    pub fn new(step_on: Option<&str>, makes_rows: bool) -> Self {
+        Self {
+            watch: StepWatch::new(step_on),
+            step_on: step_on.map(StepOn::new),
+            window: None,
+            makes_rows,
+            shows_passes: true,
+            held: VecDeque::new(),
+        }
+    }
+
+    pub fn step_on_name(&self) -> Option<&str> {
+        self.step_on.as_ref().map(|it| &*it.name)
+    }
+
+    pub fn is_recording(&self, time_ns: i64) -> bool {
+        self.window.as_ref().is_some_and(|it| time_ns < it.end)
+    }
+
+    pub fn hold(&mut self, event: HostEvent) {
+        let is_later = |it: &&HostEvent| it.time_ns() > event.time_ns();
+        let later = self.held.iter().rev().take_while(is_later).count();
+        self.held.insert(self.held.len() - later, event);
+    }
+
+    /// Passes on the probes' events up to a time.
+    #[inline]
+    pub fn release(&mut self, time_ns: i64, recorder: &mut Recorder) {
+        loop {
+            let is_full = self.held.len() > MAX_HELD;
+            let Some(event) = self
+                .held
+                .pop_front_if(|it| is_full || it.time_ns() <= time_ns)
+            else {
+                return;
+            };
+            self.send(event, true, recorder);
+        }
+    }
+
+    #[inline]
+    pub fn observe(&mut self, observed: Observed, ledger: &mut Ledger) {
+        let (clock, recorder) = (&ledger.clock, &mut ledger.recorder);
+        let shift = |time_ns: i64| clock.since_epoch(time_ns as u64);
+        let is_row = self.shows_passes || !matches!(observed, Observed::Backward(_));
+        match observed {
+            Observed::Event(mut event) | Observed::Backward(mut event) => {
+                *event.time_ns_mut() = shift(event.time_ns());
+                self.release(event.time_ns(), recorder);
+                self.send(event, is_row, recorder);
+            }
+            Observed::Inputs { tid, token, inputs } => recorder.inputs(tid, token, &inputs),
+            Observed::Allocation(mut allocation) => {
+                allocation.time_ns = shift(allocation.time_ns);
+                if self.is_recording(allocation.time_ns) {
+                    recorder.allocation(allocation);
+                }
+            }
+            Observed::Pass { tid, time_ns } => {
+                let (time_ns, token) = (shift(time_ns), SpanToken(u64::MAX));
+                let (kind, name) = (SpanKind::Autograd, recorder.names().intern(BACKWARD));
+                let open = HostEvent::Open {
+                    tid,
+                    time_ns,
+                    token,
+                    kind,
+                    name,
+                };
+                let close = HostEvent::Close {
+                    tid,
+                    time_ns: time_ns + 1,
+                    token,
+                    ending: Ending::Returned,
+                };
+                self.send(open, false, recorder);
+                self.send(close, false, recorder);
+            }
+        }
+    }
+
+    #[inline]
+    fn send(&mut self, event: HostEvent, is_row: bool, recorder: &mut Recorder) {
+        let time_ns = event.time_ns();
+        if self.window.as_ref().is_none_or(|it| time_ns >= it.start) {
+            self.watch.event(event, recorder.names());
+            if let (Some(step_on), HostEvent::Open { name, .. }) = (&mut self.step_on, event) {
+                step_on.saw(name);
+            }
+        }
+        match self.is_recording(time_ns) {
+            true if is_row && self.makes_rows => recorder.host(event),
+            true => recorder.step_event(event),
+            false => {}
+        }
+    }
+}
