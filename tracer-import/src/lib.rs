@@ -1,22 +1,19 @@
-//! Reads other profilers' files into a trace.
+//! Reads other profilers' files into a trace. Start at [`import`].
 //!
-//! A file's events come in any order, and what they mean may be said only at its end. So a reader
-//! (see `formats`) puts them in a `spool`, which sorts them on disk, and `store` then replays them
-//! through the join. `recordings` works out what the files of a folder are to each other.
+//! `files` finds the files, and `formats` has an importer for each kind: **a new one goes there**.
+//! A file's events come in any order, and what they mean may be said only at its end, so an importer
+//! only fills a `parsed::Parsed`, which sorts them on disk. `recordings` works out what the files
+//! are to each other, and so their ranks. `replay` then passes each through the join to the writer.
 
-mod events;
 mod files;
 mod flaws;
 mod formats;
 mod json;
-mod naming;
-mod nsys;
-mod ranks;
+mod parsed;
+mod rank_names;
 mod recordings;
 mod refusal;
-mod rocprof;
-mod spool;
-mod store;
+mod replay;
 mod stream;
 
 use std::path::{Path, PathBuf};
@@ -27,10 +24,11 @@ use tracer_store::{Manifest, Progress};
 
 use self::files::Candidate;
 use self::flaws::Flaws;
+use self::parsed::Parsed;
 use self::recordings::Recording;
 use self::refusal::NoTrace;
-use self::spool::Spool;
-use self::store::Store;
+use self::replay::Replayer;
+use self::stream::Stream;
 
 /// About how much of a file's time goes into reading it, and not into storing it.
 const READING_SHARE: f64 = 0.65;
@@ -72,14 +70,14 @@ fn import_files(
     let (mut recordings, mut skipped) = (Vec::<Recording>::new(), Vec::new());
     let (mut waiting, mut kept_bytes) = (Vec::new(), 0);
     for (place, file) in files.iter().enumerate() {
-        let spool = match import.read(file) {
+        let parsed = match import.read(file) {
             Err(error) if error.is::<NoTrace>() && !file.is_named => {
                 skipped.push((file, error.downcast::<NoTrace>()?));
                 continue;
             }
             read => read?,
         };
-        let mut found = Recording::all_of(file, &spool);
+        let mut found = Recording::all_of(file, &parsed);
         if let Some(original) = recordings::original(&found, &recordings) {
             let (name, original) = (&file.name, &original.name);
             observer.warn(&format!("left out {name:?}: it repeats {original:?}"));
@@ -87,19 +85,14 @@ fn import_files(
         }
         recordings::settle_replicas(&mut found, &recordings);
         // Only a file that tells its one rank is sure of its place before the rest have been read.
-        if let [
-            Recording {
-                told: Some(rank), ..
-            },
-        ] = found[..]
-        {
-            import.store(file, spool, &[Some(rank)])?;
+        if found.len() == 1 && found[0].told.is_some() {
+            import.store(file, parsed, &[found[0].told])?;
         } else {
-            kept_bytes += spool.bytes();
+            kept_bytes += parsed.bytes();
             let is_last = place + 1 == files.len();
             let is_kept = kept_bytes <= MAX_KEPT_BYTES || is_last || !file.path.is_file();
             let places = recordings.len()..recordings.len() + found.len();
-            waiting.push((file, places, is_kept.then_some(spool)));
+            waiting.push((file, places, is_kept.then_some(parsed)));
         }
         recordings.extend(found);
     }
@@ -111,10 +104,10 @@ fn import_files(
         );
     }
     let ranks = recordings::ranks(&recordings, &|warning| observer.warn(warning))?;
-    for (file, places, spool) in waiting {
+    for (file, places, parsed) in waiting {
         if ranks[places.clone()].iter().any(Option::is_some) {
-            let spool = spool.map_or_else(|| import.read(file), Ok)?;
-            import.store(file, spool, &ranks[places])?;
+            let parsed = parsed.map_or_else(|| import.read(file), Ok)?;
+            import.store(file, parsed, &ranks[places])?;
         }
     }
     if !skipped.is_empty() {
@@ -127,7 +120,7 @@ fn import_files(
 struct Import<'a> {
     trace: &'a Path,
     observer: &'a dyn Observer,
-    store: Store<'a>,
+    replayer: Replayer<'a>,
     /// The first file that is stored takes these as its own.
     folder_flaws: Flaws,
     total_bytes: f64,
@@ -145,22 +138,23 @@ impl<'a> Import<'a> {
         Ok(Self {
             trace,
             observer,
-            store: Store::new(trace)?,
+            replayer: Replayer::new(trace)?,
             folder_flaws,
             total_bytes: files.iter().map(|it| it.bytes).sum::<u64>().max(1) as f64,
             bytes_done: 0.0,
         })
     }
 
-    fn read(&mut self, file: &Candidate) -> Result<Spool> {
+    fn read(&mut self, file: &Candidate) -> Result<Parsed> {
         let progress = self.begin(file, READING_SHARE);
-        formats::read(&file.path, self.trace, &progress).with_context(|| cannot_import(file))
+        let stream = Stream::open(&file.path, &progress);
+        (stream.and_then(|it| formats::read(it, self.trace))).with_context(|| cannot_import(file))
     }
 
-    fn store(&mut self, file: &Candidate, mut spool: Spool, ranks: &[Option<i32>]) -> Result<()> {
-        spool.flaws.append(std::mem::take(&mut self.folder_flaws));
+    fn store(&mut self, file: &Candidate, mut parsed: Parsed, ranks: &[Option<i32>]) -> Result<()> {
+        parsed.flaws.append(std::mem::take(&mut self.folder_flaws));
         let progress = self.begin(file, 1.0 - READING_SHARE);
-        let flaws = self.store.add(spool, ranks, &file.name, &progress);
+        let flaws = self.replayer.add(parsed, ranks, &file.name, &progress);
         for warning in flaws.with_context(|| cannot_import(file))?.warnings() {
             self.observer.warn(&format!("{}: {warning}", file.name));
         }
@@ -176,14 +170,14 @@ impl<'a> Import<'a> {
     }
 
     fn finish(self) -> Result<Vec<Progress>> {
-        let unlaunched = self.store.unlaunched;
+        let unlaunched = self.replayer.unlaunched;
         if unlaunched > 0 {
             self.observer.warn(&format!(
                 "device work without its launch ({unlaunched} in all): stored without op and step"
             ));
         }
         Manifest::new(true).write(self.trace)?;
-        Ok(self.store.counts())
+        Ok(self.replayer.counts())
     }
 }
 

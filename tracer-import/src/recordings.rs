@@ -9,9 +9,8 @@ use anyhow::{Result, bail};
 use rustc_hash::FxBuildHasher;
 
 use crate::files::Candidate;
-use crate::ranks::{is_replica, named_rank};
-use crate::spool::Spool;
-use crate::store::{Clock, EPOCH_LIKE_NS};
+use crate::parsed::{EPOCH_LIKE_NS, Parsed};
+use crate::rank_names::{is_replica, named_rank};
 
 /// How far apart the ranks of one run may seem to have been recorded.
 const SLACK_NS: i64 = 60_000_000_000;
@@ -40,15 +39,15 @@ pub struct Recording<'a> {
 }
 
 impl<'a> Recording<'a> {
-    /// One for each of the spool's processes.
-    pub fn all_of(file: &'a Candidate, spool: &Spool) -> Vec<Self> {
-        let (clock, names) = (Clock::of(spool), spool.names.fingerprint());
-        let is_alone_in_file = spool.processes.len() == 1;
+    /// One for each of the parsed file's processes.
+    pub fn all_of(file: &'a Candidate, parsed: &Parsed) -> Vec<Self> {
+        let (clock, names) = (parsed.clock(), parsed.names.fingerprint());
+        let is_alone_in_file = parsed.processes.len() == 1;
         let named = named_rank(file).filter(|_| is_alone_in_file);
         // XLA names a file for its host, and counts its times from the start.
-        let is_xla = spool.tool == "xla";
+        let is_xla = parsed.tool == "xla";
         let stem = file.path.file_stem().filter(|_| is_xla);
-        let all = spool.processes.iter().map(|process| {
+        let all = parsed.processes.iter().map(|process| {
             let (mut steps, told) = (process.steps.keys().copied(), process.rank.or(named));
             let times = clock.extent(process).filter(|_| !is_xla);
             Self {
@@ -56,7 +55,7 @@ impl<'a> Recording<'a> {
                 told,
                 named,
                 is_alone_in_file,
-                tool: spool.tool,
+                tool: parsed.tool,
                 host: (process.host.clone()).or(stem.map(|it| it.to_string_lossy().into())),
                 pid: process.pid(),
                 world_size: process.world_size,
@@ -79,11 +78,16 @@ impl<'a> Recording<'a> {
         self.times.as_ref().map_or(0, |it| it.start)
     }
 
+    /// `None` unless both have steps.
+    fn steps_rise(&self, earlier: &Self) -> Option<bool> {
+        Some(self.steps?.0 > earlier.steps?.1)
+    }
+
     /// Whether it is a later cycle of the same process. In a container each run has the same pid,
     /// but it numbers its steps and its operators afresh.
     fn continues(&self, earlier: &Self) -> bool {
         let times = earlier.times.as_ref().zip(self.times.as_ref());
-        let steps_rise = earlier.steps.zip(self.steps).map(|(a, b)| b.0 > a.1);
+        let steps_rise = self.steps_rise(earlier);
         let ids = (earlier.span_ids.zip(self.span_ids)).or(earlier.call_ids.zip(self.call_ids));
         let gap_ns = times.map(|(a, b)| b.start - a.end).filter(|&ns| ns >= 0);
         gap_ns.is_some_and(|gap_ns| match ids.map(|(a, b)| b.0 > a.1) {
@@ -112,10 +116,8 @@ impl<'a> Recording<'a> {
     /// Whether two processes may have run at the same time.
     fn is_near(&self, other: &Self) -> bool {
         // The user's own choice of ranks overrules the hosts' clocks.
-        if [self, other]
-            .iter()
-            .all(|it| it.file.is_named && it.told.is_some())
-        {
+        let is_chosen = |it: &Self| it.file.is_named && it.told.is_some();
+        if is_chosen(self) && is_chosen(other) {
             return true;
         }
         if let Some((a, b)) = folder_time_ns(self.file).zip(folder_time_ns(other.file)) {
@@ -133,14 +135,9 @@ impl<'a> Recording<'a> {
 /// XLA's folders are named like `2025_03_09_10_05_59`. Months are taken to be of one length.
 fn folder_time_ns(file: &Candidate) -> Option<i64> {
     let name = file.path.parent()?.file_name()?.to_str()?;
-    let numbers: Vec<u16> = name
-        .split('_')
-        .map(|it| it.parse().ok())
-        .collect::<Option<_>>()?;
-    let places = <[u16; 6]>::try_from(numbers)
-        .ok()?
-        .into_iter()
-        .zip([0, 12, 31, 24, 60, 60]);
+    let numbers: Option<Vec<_>> = name.split('_').map(|it| it.parse().ok()).collect();
+    let numbers: [u16; 6] = numbers?.try_into().ok()?;
+    let places = numbers.into_iter().zip([0, 12, 31, 24, 60, 60]);
     let seconds = places.fold(0, |sum, (number, base)| sum * base + i64::from(number));
     Some(seconds.wrapping_mul(1_000_000_000))
 }
@@ -180,8 +177,7 @@ pub fn ranks(all: &[Recording], warn: &dyn Fn(&str)) -> Result<Vec<Option<i32>>>
         bail!("{}", describe(&Vec::from_iter(runs.iter().map(files))));
     }
     let mut pairs = processes.iter().flat_map(|it| it.cycles.windows(2));
-    let restarts =
-        |it: &&[usize]| (all[it[0]].steps.zip(all[it[1]].steps)).is_some_and(|(a, b)| b.0 <= a.1);
+    let restarts = |it: &&[usize]| all[it[1]].steps_rise(&all[it[0]]) == Some(false);
     if let Some(&[earlier, later]) = pairs.find(restarts) {
         warn(&format!(
             "{:?} and {:?} are two profiles of one process, and were joined; the later one's steps \
@@ -190,11 +186,7 @@ pub fn ranks(all: &[Recording], warn: &dyn Fn(&str)) -> Result<Vec<Option<i32>>>
         ));
     }
     processes.sort_by_key(|it| it.cycles[0]);
-    let taken: BTreeSet<_> = all
-        .iter()
-        .flat_map(|it| [it.told, it.named])
-        .flatten()
-        .collect();
+    let taken = BTreeSet::from_iter(all.iter().flat_map(|it| [it.told, it.named]).flatten());
     let mut free = (0..).filter(|rank| !taken.contains(rank));
     let mut ranks = vec![None; all.len()];
     for process in &processes {

@@ -3,7 +3,7 @@
 use std::fmt;
 
 const WHAT_IS_READ: &str = "give a systrace folder, or a file of the PyTorch, Ascend, TensorFlow or \
-                            JAX profiler, of Nsight Systems or of rocprofv3";
+                            JAX profiler, of Nsight Systems or of rocprofv3 (JSON must be UTF-8)";
 pub const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
 /// Fails an import of that file alone. In a folder, the file is skipped.
@@ -26,30 +26,23 @@ impl NoTrace {
     pub fn recognise(start: &[u8]) -> Option<Self> {
         let (cause, remedy) = if start.starts_with(LFS_POINTER) {
             let remedy = "fetch the file itself with `git lfs pull`";
-            ("it is a Git LFS pointer", remedy.to_owned())
+            ("it is a Git LFS pointer", remedy)
         } else if matches!(start, [b'\n', 0xef, 0xbf, 0xbd, ..]) {
             (
                 "it is a binary file that has been saved as text, which replaced many of its bytes",
-                "copy it again, in binary mode".to_owned(),
+                "copy it again, in binary mode",
             )
         } else if start.starts_with(b"PK\x03\x04") || start.get(257..262) == Some(b"ustar") {
-            let remedy = "unpack it, and import the folder";
-            ("it is an archive", remedy.to_owned())
+            ("it is an archive", "unpack it, and import the folder")
         } else if start.starts_with(b"\xfd7zXZ") || start.starts_with(b"BZh") {
             let remedy = "decompress it first, since only gzip and zstd are read";
-            ("it is compressed with xz or bzip2", remedy.to_owned())
-        } else if matches!(
-            start,
-            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [b'{' | b'[', 0, ..]
-        ) {
-            let remedy = "convert it with `iconv -f UTF-16 -t UTF-8`";
-            ("it is UTF-16 text", remedy.to_owned())
+            ("it is compressed with xz or bzip2", remedy)
         } else {
             return None;
         };
         Some(Self {
             cause: cause.to_owned(),
-            remedy: Some(remedy),
+            remedy: Some(remedy.to_owned()),
         })
     }
 }

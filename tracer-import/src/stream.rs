@@ -1,15 +1,16 @@
 //! A file's content, which another thread reads ahead and decompresses.
 
 use std::fs::File;
-use std::io::{self, BufReader, ErrorKind, Read};
+use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use flate2::bufread::MultiGzDecoder;
+use tempfile::NamedTempFile;
 
 const CHUNK_BYTES: usize = 512 << 10;
 const CHUNKS_AHEAD: usize = 4;
@@ -19,6 +20,7 @@ const MARGIN: usize = 16 << 10;
 const ZSTD_WINDOW_LOG: u32 = 28;
 
 pub struct Stream<'a> {
+    pub path: &'a Path,
     full: Receiver<io::Result<Vec<u8>>>,
     spent: Sender<Vec<u8>>,
     buffer: Vec<u8>,
@@ -29,11 +31,11 @@ pub struct Stream<'a> {
     file_bytes: u64,
     file_bytes_read: Arc<AtomicU64>,
     /// Takes the share of the file that has been read.
-    progress: &'a dyn Fn(f64),
+    pub progress: &'a dyn Fn(f64),
 }
 
 impl<'a> Stream<'a> {
-    pub fn open(path: &Path, progress: &'a dyn Fn(f64)) -> Result<Self> {
+    pub fn open(path: &'a Path, progress: &'a dyn Fn(f64)) -> Result<Self> {
         let unreadable = || "cannot read it (check the path and its permissions)";
         let file = File::open(path).with_context(unreadable)?;
         let metadata = file.metadata().with_context(unreadable)?;
@@ -44,6 +46,7 @@ impl<'a> Stream<'a> {
         let (spent, reusable) = mpsc::channel();
         thread::Builder::new().spawn(move || read_ahead(content, &sender, &reusable))?;
         let mut stream = Self {
+            path,
             full,
             spent,
             buffer: Vec::new(),
@@ -57,6 +60,15 @@ impl<'a> Stream<'a> {
         };
         stream.read_more(CHUNK_BYTES)?;
         Ok(stream)
+    }
+
+    /// For a format that is read twice.
+    pub fn rewind(&mut self) -> Result<()> {
+        if !self.path.is_file() {
+            bail!("it has to be read twice, which a pipe cannot be; save it to a file");
+        }
+        *self = Self::open(self.path, self.progress)?;
+        Ok(())
     }
 
     /// What has been read and not yet consumed.
@@ -79,9 +91,15 @@ impl<'a> Stream<'a> {
         self.is_cut_short
     }
 
-    /// Whether the content can also be read straight from the path.
-    pub fn is_plain_file(&self) -> bool {
-        self.is_plain_file
+    /// The content as a file in `folder`, unless it can be read straight from [`Self::path`].
+    pub fn unpack(&mut self, suffix: &str, folder: &Path) -> Result<Option<NamedTempFile>> {
+        if self.is_plain_file {
+            return Ok(None);
+        }
+        let no_room = || format!("cannot unpack it into {folder:?} (free some space there)");
+        let mut unpacked = NamedTempFile::with_suffix_in(suffix, folder).with_context(no_room)?;
+        self.drain(|bytes| unpacked.write_all(bytes).with_context(no_room))?;
+        Ok(Some(unpacked))
     }
 
     /// Adds to [`Self::bytes`], unless the content has ended. They double, up to about `enough`,
@@ -99,7 +117,7 @@ impl<'a> Stream<'a> {
     }
 
     /// Gives `take` all the rest, piece by piece.
-    pub fn drain(&mut self, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    fn drain(&mut self, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         loop {
             take(self.bytes())?;
             self.consume(self.bytes().len());

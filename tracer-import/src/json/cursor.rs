@@ -3,19 +3,19 @@
 use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
 
-use super::document::{MAX_EVENT_BYTES, skip_byte_order_mark};
+use super::feed::Feed;
 use super::scanner::{Scanned, Scanner, Stop};
 use crate::stream::Stream;
 
 /// What lies deeper than this in a value that is skipped must fit in memory.
 const SKIPPED_DEPTH: u32 = 2;
+const CUT_SHORT: &str = "it is cut short; copy it again, or let the profiler finish";
 
-pub struct Cursor<'a>(Stream<'a>);
+pub struct Cursor<'a, 'b>(Feed<'a, 'b>);
 
-impl<'a> Cursor<'a> {
-    pub fn new(mut stream: Stream<'a>) -> Self {
-        skip_byte_order_mark(&mut stream);
-        Self(stream)
+impl<'a, 'b> Cursor<'a, 'b> {
+    pub fn new(stream: &'a mut Stream<'b>) -> Self {
+        Self(Feed::new(stream, true))
     }
 
     /// `take` must consume the value of each member. Anything but an object has none.
@@ -32,19 +32,19 @@ impl<'a> Cursor<'a> {
     pub fn items(&mut self, mut take: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
         if self.enter(b'[')? {
             while self.scan(|it| it.peek_item())? != b']' {
-                let before = self.0.position();
+                let before = self.0.stream.position();
                 take(self)?;
-                if self.0.position() == before {
+                if self.0.stream.position() == before {
                     return Err(self.damaged());
                 }
             }
-            self.0.consume(1);
+            self.0.stream.consume(1);
         }
         Ok(())
     }
 
     pub fn value<T: DeserializeOwned>(&mut self) -> Result<T> {
-        let at = self.0.position();
+        let at = self.0.stream.position();
         let value = self.scan(|it| Ok(serde_json::from_slice(it.value()?.0)))?;
         value.with_context(|| format!("the value at byte {at} is not what its format has there"))
     }
@@ -64,32 +64,22 @@ impl<'a> Cursor<'a> {
     fn enter(&mut self, bracket: u8) -> Result<bool> {
         let is_there = self.scan(|it| it.peek())? == bracket;
         match is_there {
-            true => self.0.consume(1),
+            true => self.0.stream.consume(1),
             false => self.skip_within(0)?,
         }
         Ok(is_there)
     }
 
-    fn scan<T>(&mut self, step: impl Fn(&mut Scanner) -> Scanned<T>) -> Result<T> {
-        loop {
-            let mut scanner = Scanner::new(self.0.bytes());
-            match (step(&mut scanner), scanner.at) {
-                (Ok(found), used) => {
-                    self.0.consume(used);
-                    return Ok(found);
-                }
-                (Err(Stop::Incomplete), _) if self.0.bytes().len() <= MAX_EVENT_BYTES => {
-                    if !self.0.read_more(MAX_EVENT_BYTES + 1)? {
-                        bail!("it is cut short; copy it again, or let the profiler finish");
-                    }
-                }
-                _ => return Err(self.damaged()),
-            }
+    fn scan<T>(&mut self, read: impl Fn(&mut Scanner) -> Scanned<T>) -> Result<T> {
+        match self.0.scan(read)? {
+            Ok(found) => Ok(found),
+            Err(Stop::Incomplete) => bail!(CUT_SHORT),
+            Err(_) => Err(self.damaged()),
         }
     }
 
     fn damaged(&self) -> anyhow::Error {
-        let at = self.0.position();
+        let at = self.0.stream.position();
         anyhow::anyhow!("its JSON is damaged at byte {at}; copy it again")
     }
 }

@@ -5,13 +5,13 @@ use anyhow::{Result, bail};
 use tracer_store::losses::Loss;
 
 use super::event::Event;
-use super::scanner::{MAX_DEPTH, Scanned, Scanner, Stop};
+use super::feed::Feed;
+use super::scanner::{Scanned, Scanner, Stop};
 use super::value::Value;
 use crate::flaws::Flaws;
 use crate::refusal::NoTrace;
 use crate::stream::Stream;
 
-pub(super) const MAX_EVENT_BYTES: usize = 16 << 20;
 /// An array that begins with this many items that are no events is not a trace.
 const MAX_STRANGERS: u64 = 100;
 
@@ -23,23 +23,21 @@ pub trait Visitor {
 }
 
 pub fn read(stream: &mut Stream<'_>, visitor: &mut impl Visitor) -> Result<()> {
-    skip_byte_order_mark(stream);
     let mut document = Document {
-        stream,
+        feed: Feed::new(stream, false),
         visitor,
         events: 0,
         strangers: 0,
-        has_array: false,
     };
     let is_whole = document.top_level()?;
-    if !document.has_array {
+    if !document.feed.is_trace {
         bail!(NoTrace::new(match is_whole {
             true => "it is JSON, but has no \"traceEvents\"",
             false => "it is not valid JSON, or ends before its \"traceEvents\"",
         }));
     }
-    if is_whole && document.scan(|scanner| scanner.peek())?.is_ok() {
-        let at = document.stream.position();
+    if is_whole && document.feed.scan(|scanner| scanner.peek())?.is_ok() {
+        let at = document.feed.stream.position();
         let detail = || format!("it starts at byte {at}");
         document.visitor.flaws().note(Loss::Trailing, detail);
     }
@@ -52,18 +50,11 @@ pub fn read(stream: &mut Stream<'_>, visitor: &mut impl Visitor) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn skip_byte_order_mark(stream: &mut Stream<'_>) {
-    if stream.bytes().starts_with(b"\xef\xbb\xbf") {
-        stream.consume(3);
-    }
-}
-
 struct Document<'a, 'b, V> {
-    stream: &'a mut Stream<'b>,
+    feed: Feed<'a, 'b>,
     visitor: &'a mut V,
     events: u64,
     strangers: u64,
-    has_array: bool,
 }
 
 /// How the array of events ended.
@@ -77,8 +68,8 @@ enum End {
 impl<V: Visitor> Document<'_, '_, V> {
     /// Returns whether the document is whole.
     fn top_level(&mut self) -> Result<bool> {
-        let first = self.scan(|scanner| scanner.peek())?;
-        self.stream.consume(first.is_ok().into());
+        let first = self.feed.scan(|scanner| scanner.peek())?;
+        self.feed.stream.consume(first.is_ok().into());
         match first {
             // The format allows a bare array to stay open.
             Ok(b'[') => Ok(self.events()? != End::InsideEvent),
@@ -90,20 +81,20 @@ impl<V: Visitor> Document<'_, '_, V> {
 
     fn members(&mut self) -> Result<bool> {
         loop {
-            let key = self.scan(|scanner| {
+            let key = self.feed.scan(|scanner| {
                 let key = scanner.key()?.map(<[u8]>::to_vec);
                 key.map(|key| Ok((key, scanner.peek()?))).transpose()
             })?;
             let stop = match key {
                 Ok(None) => return Ok(true),
                 Ok(Some((key, b'['))) if key == b"traceEvents" => {
-                    self.stream.consume(1);
+                    self.feed.stream.consume(1);
                     match self.events()? {
                         End::Closed => continue,
                         _ => return Ok(false),
                     }
                 }
-                Ok(Some((key, _))) => match self.scan(|it| Ok(it.value()?.0.to_vec()))? {
+                Ok(Some((key, _))) => match self.feed.scan(|it| Ok(it.value()?.0.to_vec()))? {
                     Ok(value) => {
                         self.visitor.member(&key, Value(&value))?;
                         continue;
@@ -120,27 +111,26 @@ impl<V: Visitor> Document<'_, '_, V> {
 
     /// Kineto writes users' metadata as it is given. Moves to the next line that starts a member.
     fn skip_damaged_member(&mut self) -> Result<bool> {
-        let at = self.stream.position();
-        self.note_damage(at);
+        self.note_damage();
         self.skip_until(|scanner, first| {
             Ok(first == b'\n' && matches!(scanner.peek()?, b'"' | b'}'))
         })
     }
 
     fn events(&mut self) -> Result<End> {
-        self.has_array = true;
+        self.feed.is_trace = true;
         loop {
             match self.events_at_hand()? {
                 Ok(()) => return Ok(End::Closed),
                 Err(Stop::Incomplete) => {
-                    if !self.read_more()? {
-                        return Ok(match self.stream.bytes() {
+                    if !self.feed.read_more()? {
+                        return Ok(match self.feed.stream.bytes() {
                             [] => End::AfterEvent,
                             _ => End::InsideEvent,
                         });
                     }
                 }
-                Err(Stop::TooDeep) => return Err(self.too_deep()),
+                Err(Stop::TooDeep) => return Err(self.feed.too_deep()),
                 Err(Stop::Damaged) => {
                     if !self.skip_damaged_event()? {
                         return Ok(End::InsideEvent);
@@ -152,7 +142,7 @@ impl<V: Visitor> Document<'_, '_, V> {
 
     /// Visits events up to the end of the array, or up to one that cannot be read.
     fn events_at_hand(&mut self) -> Result<Scanned<()>> {
-        let mut scanner = Scanner::new(self.stream.bytes());
+        let mut scanner = Scanner::new(self.feed.stream.bytes());
         let (used, outcome) = loop {
             let first = scanner.peek_item();
             let start = scanner.at;
@@ -176,20 +166,19 @@ impl<V: Visitor> Document<'_, '_, V> {
                 meet_stranger(&mut self.strangers)?;
             }
         };
-        self.stream.consume(used);
+        self.feed.stream.consume(used);
         Ok(outcome)
     }
 
     /// Moves past the next `}` that is followed by another event, or by the end of the array.
     fn skip_damaged_event(&mut self) -> Result<bool> {
         if self.events == 0 {
-            if self.stream.bytes().first() != Some(&b'{') {
+            if self.feed.stream.bytes().first() != Some(&b'{') {
                 bail!(NoTrace::new(NO_EVENTS));
             }
             meet_stranger(&mut self.strangers)?;
         }
-        let at = self.stream.position();
-        self.note_damage(at);
+        self.note_damage();
         self.skip_until(|scanner, first| {
             if first != b'}' {
                 return Ok(false);
@@ -204,7 +193,8 @@ impl<V: Visitor> Document<'_, '_, V> {
         })
     }
 
-    fn note_damage(&mut self, at: u64) {
+    fn note_damage(&mut self) {
+        let at = self.feed.stream.position();
         let detail = || format!("the first is at byte {at}");
         self.visitor.flaws().note(Loss::Damaged, detail);
     }
@@ -213,59 +203,20 @@ impl<V: Visitor> Document<'_, '_, V> {
     /// Returns whether there is one.
     fn skip_until(&mut self, is_last: impl Fn(&mut Scanner, u8) -> Scanned<bool>) -> Result<bool> {
         loop {
-            let found = match self.stream.bytes() {
+            let found = match self.feed.stream.bytes() {
                 [first, rest @ ..] => is_last(&mut Scanner::new(rest), *first),
                 [] => Err(Stop::Incomplete),
             };
             match found {
                 Ok(is_found) => {
-                    self.stream.consume(1);
+                    self.feed.stream.consume(1);
                     if is_found {
                         return Ok(true);
                     }
                 }
-                Err(_) if self.read_more()? => {}
+                Err(_) if self.feed.read_more()? => {}
                 Err(_) => return Ok(false),
             }
-        }
-    }
-
-    /// Runs `step` with as many bytes as it needs, and consumes them if it succeeds.
-    fn scan<T>(&mut self, step: impl Fn(&mut Scanner) -> Scanned<T>) -> Result<Scanned<T>> {
-        loop {
-            let mut scanner = Scanner::new(self.stream.bytes());
-            let (outcome, used) = (step(&mut scanner), scanner.at);
-            match outcome {
-                Ok(_) => self.stream.consume(used),
-                Err(Stop::TooDeep) => return Err(self.too_deep()),
-                Err(Stop::Incomplete) if self.read_more()? => continue,
-                Err(_) => {}
-            }
-            return Ok(outcome);
-        }
-    }
-
-    fn read_more(&mut self) -> Result<bool> {
-        if self.stream.bytes().len() > MAX_EVENT_BYTES {
-            return Err(self.refuse(format!(
-                "is larger than {} MiB, the limit for one event",
-                MAX_EVENT_BYTES >> 20
-            )));
-        }
-        self.stream.read_more(MAX_EVENT_BYTES + 1)
-    }
-
-    fn too_deep(&self) -> anyhow::Error {
-        self.refuse(format!(
-            "nests deeper than {MAX_DEPTH} levels, the limit for nesting"
-        ))
-    }
-
-    fn refuse(&self, fault: String) -> anyhow::Error {
-        let cause = format!("the value at byte {} {fault}", self.stream.position());
-        match self.has_array {
-            true => anyhow::anyhow!("{cause}; remove that event, or record the trace again"),
-            false => NoTrace::new(cause).into(),
         }
     }
 }

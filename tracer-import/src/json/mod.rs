@@ -5,6 +5,7 @@
 mod cursor;
 mod document;
 mod event;
+mod feed;
 mod scanner;
 mod value;
 

@@ -83,10 +83,10 @@ impl<'a> Value<'a> {
         if memchr(b'\\', self.bare()).is_none() {
             return (text, is_repaired);
         }
-        match unescape(&text) {
-            Some(plain) => (String::from_utf16_lossy(&plain).into(), is_repaired),
+        match serde_json::from_str(&String::from_utf8_lossy(self.0)) {
+            Ok(plain) => (Cow::Owned(plain), is_repaired),
             // Its writer did not escape it, so the `\t` of a Windows path is no tab either.
-            None => (text, true),
+            Err(_) => (text, true),
         }
     }
 }
@@ -137,29 +137,6 @@ fn any_micros(number: &[u8]) -> Option<Nanos> {
         rounded: rounded.try_into().ok()?,
         excess: (millionths - rounded * 1_000_000) as i32,
     })
-}
-
-/// Gives UTF-16, since `\u` escapes are halves of pairs. `None` if an escape is not one of JSON's.
-fn unescape(text: &str) -> Option<Vec<u16>> {
-    let mut plain = Vec::with_capacity(text.len());
-    let mut rest = text;
-    while let Some((before, escape)) = rest.split_once('\\') {
-        plain.extend(before.encode_utf16());
-        let (unit, length) = match *escape.as_bytes().first()? {
-            b'u' => (u16::from_str_radix(escape.get(1..5)?, 16).ok()?, 5),
-            b'b' => (8, 1),
-            b't' => (9, 1),
-            b'n' => (10, 1),
-            b'f' => (12, 1),
-            b'r' => (13, 1),
-            itself @ (b'"' | b'\\' | b'/') => (itself.into(), 1),
-            _ => return None,
-        };
-        plain.push(unit);
-        rest = &escape[length..];
-    }
-    plain.extend(rest.encode_utf16());
-    Some(plain)
 }
 
 #[cfg(test)]
