@@ -1,6 +1,7 @@
 """A budget records everything if that fits, and else in bursts.
 
-The jobs pause between steps, so that what tracing is priced at hardly depends on the machine.
+The jobs pause between steps, so that what tracing is priced at hardly depends on the machine. On a
+busy one the steps get longer, though, and more fits.
 """
 
 from collections import Counter, defaultdict
@@ -36,6 +37,7 @@ def test_what_fits_has_no_bursts_and_no_inference(gpu_job, gpu_profile, trace):
     assert len(named) == trace.count("steps")
 
 
+@pytest.mark.timed
 def test_a_cupti_that_does_not_fit_is_sampled(gpu_job, gpu_profile, trace):
     capture = record(gpu_job, trace, "device.train", 80, "--budget", "1%")
     assert "sampled too" in str(capture.stderr)
@@ -44,6 +46,7 @@ def test_a_cupti_that_does_not_fit_is_sampled(gpu_job, gpu_profile, trace):
     assert len(counts) < trace.count("steps") / 2
 
 
+@pytest.mark.timed
 def test_a_cupti_that_stays_attached_ends_the_bursts(trace):
     with gpu.start(SIMGPU_CUPTI_VERSION="22") as running:
         capture = record(running, trace, "device.train", 80, "--budget", "1%")
@@ -73,6 +76,7 @@ def names(kernels):
 
 
 @pytest.mark.parametrize("kind", ["probed", "unprobed"])
+@pytest.mark.timed
 def test_seen_and_inferred_names_are_the_profilers(kind, steps, gpu_profile):
     right = Counter((op, kernel) for op, _, kernel in gpu_profile.kernels().elements())
     named = [step for step in steps[kind, True] if any(each["op_name"] for each in step)]
@@ -84,6 +88,7 @@ def test_seen_and_inferred_names_are_the_profilers(kind, steps, gpu_profile):
             assert not any(each["op_inferred"] for each in step)
 
 
+@pytest.mark.timed
 def test_a_step_that_differs_gets_no_inferred_names(steps):
     odd = steps["unprobed", False]
     assert any(all(each["op_name"] is None for each in step) for step in odd)

@@ -233,7 +233,9 @@ OWN_LAUNCHER = [
     ],
     ids=["script", "own launcher", "selected"],
 )
+@pytest.mark.timed
 def test_a_launched_commands_worker_is_traced_on_its_gpu(trace, launcher, options, rank):
+    """systrace waits only seconds for the worker to leave the dynamic loader."""
     command = [systrace.binary(), *options, "-o", trace.path, "--", *launcher, *job.command()]
     with Capture(command, gpu.environment()) as capture:
         running = job.Job(capture)

@@ -259,6 +259,7 @@ def test_without_root_a_window_holds_its_steps(owners_trace):
     assert set(tiers(owners_trace)) == {"stubs"}
 
 
+@pytest.mark.timed
 def test_without_root_a_budget_keeps_whole_steps(owners_trace):
     with launched_without_rights(owners_trace, "--budget", "0.1%") as capture:
         stop_when(capture, owners_trace, "ops", "steps WHERE NOT probed")
