@@ -166,7 +166,8 @@ def test_a_rank_that_hangs_is_named_during_the_capture_and_after(launched, tmp_p
     ddp, _, _, launchers = launched
     during, after = Trace(tmp_path, "during"), Trace(tmp_path, "after")
     with attach_to_nodes(launchers, during):
-        time.sleep(0.5)
+        enough = "collectives WHERE rank = 3"
+        wait_until(lambda: during.count(enough) >= 20, "the clocks can be matched")
         ddp.plant(rank=3, delay=600)
         time.sleep(2)
     with attach_to_nodes(launchers, after):

@@ -37,7 +37,8 @@ def shares(weights):
     """Of the stacks that end in `burn`. Its own line is left out: py-spy reads it at leisure."""
     found = Counter()
     for stack, weight in weights.items():
-        if caller := re.match(r"(.*);burn \(", stack):
+        # Now and then a stack cannot be read to its root, and says so.
+        if caller := re.match(r"(?!\[more frames)(.*);burn \(", stack):
             found[caller[1]] += weight
     assert found.total() > 0.9 * weights.total()
     return {stack: weight / found.total() for stack, weight in found.items()}
