@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tracer_store::Table;
 
 use crate::parts::{self, Snapshot};
-use crate::report::ranks::listed;
+use crate::text::rank_list;
 
 /// All of a job's ranks know its size, so a query on one of a thousand need not open the rest.
 const ASKED: usize = 4;
@@ -23,7 +23,7 @@ pub struct AbsentRanks {
 
 impl AbsentRanks {
     /// Files that cannot be read are left for the query that needs them to report.
-    pub(crate) fn of(trace: &Snapshot) -> Option<Self> {
+    pub fn of(trace: &Snapshot) -> Option<Self> {
         let parts = trace.parts(Table::Processes).ok()?;
         let present: BTreeSet<_> = parts.iter().map(|it| it.rank).collect();
         let size_of = |&rank: &i32| {
@@ -39,7 +39,7 @@ impl AbsentRanks {
 
 impl Display for AbsentRanks {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let (ranks, all) = (listed(&self.ranks), self.world_size);
+        let (ranks, all) = (rank_list(&self.ranks), self.world_size);
         write!(f, "lacks {ranks} of the job's {all}")
     }
 }

@@ -1,32 +1,22 @@
-//! SQL, summaries and exports over a trace. Start at [`Trace`].
+//! SQL and the analyses over a stored trace. Start at [`Trace`]. It never writes to a trace.
 //!
-//! The analyses are the views in `sql/`. What SQL cannot do in bounded memory is a primitive,
-//! written in Rust over the Parquet parts themselves.
+//! The analyses are the views in `sql/`. What SQL cannot do in bounded memory is written in Rust
+//! over the Parquet [`parts`] themselves: a function in `primitives`, or a table in [`passes`].
 
 mod absent;
-mod chrome;
-mod diff;
-mod engine;
-mod export;
-mod glance;
+pub mod engine;
+mod lazy_table;
 mod output;
-mod parts;
-mod perfetto;
+pub mod parts;
+pub mod passes;
 mod primitives;
-pub mod report;
 mod session;
-mod summary;
-mod terminal;
+pub mod text;
 mod trace;
 
 pub use absent::AbsentRanks;
-pub use diff::{Diff, Gate, GateOutcome};
-pub use export::{ExportFormat, ExportOptions, ExportStats, Selection, Weight};
-pub use glance::GlancePage;
 pub use output::Format;
-pub use report::model::Report;
+pub use primitives::kernel_kinds;
 pub use session::{Names, Session, split_statements};
-pub use summary::Summary;
-pub use terminal::printable;
-pub use terminal::shell_word;
+pub use text::{printable, shell_word};
 pub use trace::Trace;

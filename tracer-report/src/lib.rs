@@ -1,1 +1,57 @@
-//! Verdicts, summaries, pages and diffs.
+//! A trace's facts as verdicts, text, pages and diffs.
+//!
+//! `gather` fills the [`facts`] from the views, and is all that reads the trace for a report. The
+//! [`verdict`] is a pure function of those. `overview` and `tables` word them, and `text` and `html`
+//! lay that out. The [`Summary`] of a capture shows the few facts that need little memory.
+
+mod diff;
+pub mod facts;
+mod gather;
+mod glance;
+mod html;
+mod overview;
+mod summary;
+mod tables;
+mod text;
+pub mod verdict;
+
+use std::fmt::Display;
+use std::io::Write;
+
+use anyhow::Result;
+use serde::Serialize;
+use tracer_query::text::write_inert_json;
+
+pub use self::diff::{Diff, Gate, GateOutcome};
+pub use self::facts::Report;
+pub use self::glance::GlancePage;
+pub use self::summary::Summary;
+use self::verdict::Verdict;
+
+impl Report {
+    /// A page for a terminal, which opens with the verdict.
+    pub fn text(&self) -> impl Display {
+        text::Text(self)
+    }
+
+    /// One object: `verdict`, then the report's own fields.
+    pub fn write_json(&self, out: &mut impl Write) -> Result<()> {
+        #[derive(Serialize)]
+        struct Whole<'a> {
+            verdict: Verdict,
+            #[serde(flatten)]
+            report: &'a Report,
+        }
+        let whole = Whole {
+            verdict: Verdict::of(self),
+            report: self,
+        };
+        let json = serde_json::to_string_pretty(&whole)? + "\n";
+        Ok(write_inert_json(&json, out)?)
+    }
+
+    /// One self-contained web page, headed by `name`.
+    pub fn html(&self, name: &str) -> String {
+        html::page(self, name).into_string()
+    }
+}

@@ -14,12 +14,11 @@ use datafusion::execution::object_store::ObjectStoreUrl;
 use tracer_store::Table;
 use tracer_store::schema::RANK;
 
-use super::Budget;
 use super::files::Files;
-use super::plain_scan::PlainScan;
 use super::views::WithViews;
+use super::{Budget, plain_scan};
 use crate::parts::{self, Snapshot, with_text_as};
-use crate::primitives;
+use crate::{passes, primitives};
 
 pub(super) fn register(context: &SessionContext, trace: &Snapshot, budget: Budget) -> Result<()> {
     // With the trace as the root of all files, its path is never parsed as a URL or a glob.
@@ -35,12 +34,15 @@ pub(super) fn register(context: &SessionContext, trace: &Snapshot, budget: Budge
         let provider: Arc<dyn TableProvider> = if budget.statistics {
             Arc::new(listing(context, table)?)
         } else {
-            let trace = trace.clone();
-            Arc::new(PlainScan { trace, table })
+            Arc::new(plain_scan::table(trace.clone(), table))
         };
         context.register_table(table.name(), provider)?;
     }
-    primitives::register(context, trace, budget.threads, budget.memory / 2)
+    for (name, table) in passes::tables(trace, budget.threads, budget.memory / 2) {
+        context.register_table(name, Arc::new(table))?;
+    }
+    primitives::register(context, trace, budget.memory / 2);
+    Ok(())
 }
 
 fn listing(context: &SessionContext, table: Table) -> Result<ListingTable> {

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::arrow::json::writer::{JsonArray, WriterBuilder};
 use datafusion::error::DataFusionError;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::execution::context::{SQLOptions, SessionContext};
@@ -27,7 +28,7 @@ use serde::de::DeserializeOwned;
 use tokio::runtime::{Builder, Runtime};
 
 use self::errors::{explain, read_only};
-use crate::output::{self, Format};
+use self::interrupt::Interrupt;
 use crate::parts::Snapshot;
 
 /// DataFusion's own answer also lists the tables of `information_schema`.
@@ -36,7 +37,7 @@ const SHOW_TABLES: &str = "SELECT table_name, table_type FROM information_schema
 
 /// What an engine may use.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Budget {
+pub struct Budget {
     /// For sorts, joins and groups, in bytes. Caches are sized from it too.
     memory: usize,
     threads: usize,
@@ -46,39 +47,41 @@ pub(crate) struct Budget {
 
 impl Budget {
     /// For the capturing process, which shares its machine with the job.
-    pub(crate) const FRUGAL: Self = Self {
+    pub const FRUGAL: Self = Self {
         memory: 24 << 20,
         threads: 1,
         statistics: false,
     };
 
-    pub(crate) fn interactive(memory: usize) -> Self {
+    pub(crate) fn interactive() -> Self {
+        const MEMORY: usize = 2 << 30;
         // Each thread sorts and merges on its own, and needs room to.
         const MEMORY_PER_THREAD: usize = 256 << 20;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
-            memory,
-            threads: (memory / MEMORY_PER_THREAD).clamp(1, cores),
+            memory: MEMORY,
+            threads: (MEMORY / MEMORY_PER_THREAD).clamp(1, cores),
             statistics: true,
         }
     }
 
     /// For a report, whose queries are small beside the passes, and so are best planned simply.
-    pub(crate) fn for_report(memory: usize) -> Self {
+    pub fn for_report() -> Self {
         Self {
             statistics: false,
-            ..Self::interactive(memory)
+            ..Self::interactive()
         }
     }
 }
 
-pub(crate) struct Engine {
+pub struct Engine {
     context: SessionContext,
     runtime: Runtime,
+    pub(crate) interrupt: Interrupt,
 }
 
 impl Engine {
-    pub(crate) fn new(trace: &Snapshot, budget: Budget) -> Result<Self> {
+    pub fn new(trace: &Snapshot, budget: Budget) -> Result<Self> {
         let mut builder = match budget.threads {
             1 => Builder::new_current_thread(),
             _ => Builder::new_multi_thread(),
@@ -93,20 +96,27 @@ impl Engine {
             .with_information_schema(true)
             .with_target_partitions(if budget.statistics { budget.threads } else { 1 })
             .with_sort_spill_reservation_bytes((budget.memory / 16).min(10 << 20));
+        let execution = &mut config.options_mut().execution;
+        // The size of a pass's table is not known before it has run.
+        execution.use_row_number_estimates_to_optimize_partitioning = true;
         // The default reads half a megabyte of each part to find a footer of a few kilobytes.
-        config.options_mut().execution.parquet.metadata_size_hint = Some(32 << 10);
+        execution.parquet.metadata_size_hint = Some(32 << 10);
         let environment = RuntimeEnvBuilder::new()
             .with_memory_pool(Arc::new(FairSpillPool::new(budget.memory)))
             .with_metadata_cache_limit(budget.memory / 32)
             .build_arc()?;
         let context = SessionContext::new_with_config_rt(config, environment);
         catalog::register(&context, trace, budget).map_err(explain)?;
-        Ok(Self { context, runtime })
+        Ok(Self {
+            context,
+            runtime,
+            interrupt: Interrupt::default(),
+        })
     }
 
     /// Starts one statement, and waits for its first rows so that most errors precede any output.
     pub(crate) fn run(&self, sql: &str) -> Result<Rows<'_>> {
-        let plan = self.runtime.block_on(self.plan(sql)).map_err(explain)?;
+        let plan = self.wait(self.plan(sql)).map_err(explain)?;
         SQLOptions::new()
             .with_allow_ddl(false)
             .with_allow_dml(false)
@@ -122,10 +132,22 @@ impl Engine {
     }
 
     /// The rows of a query with a small result, each column filling the field of its name.
-    pub(crate) fn fetch<T: DeserializeOwned>(&self, sql: &str) -> Result<Vec<T>> {
-        let mut json = Vec::new();
-        output::print(self.run(sql)?, Format::Json, &mut json)?;
-        serde_json::from_slice(&json).context("the trace holds a value of the wrong kind")
+    pub fn fetch<T: DeserializeOwned>(&self, sql: &str) -> Result<Vec<T>> {
+        let writer = WriterBuilder::new().with_explicit_nulls(true);
+        let mut json = writer.build::<_, JsonArray>(Vec::new());
+        for batch in self.run(sql)? {
+            json.write(&batch?)?;
+        }
+        json.finish()?;
+        serde_json::from_slice(&json.into_inner())
+            .context("the trace holds a value of the wrong kind")
+    }
+
+    fn wait<T>(
+        &self,
+        work: impl Future<Output = Result<T, DataFusionError>>,
+    ) -> Result<T, DataFusionError> {
+        self.runtime.block_on(self.interrupt.or(work))
     }
 
     async fn plan(&self, sql: &str) -> Result<LogicalPlan, DataFusionError> {
@@ -152,7 +174,7 @@ impl Engine {
             // With one partition, DataFusion plans a hash join all the same.
             options.execution.target_partitions = 2;
         }
-        self.runtime.block_on(async {
+        self.wait(async {
             let mut stream = DataFrame::new(state, plan.clone()).execute_stream().await?;
             let first = stream.try_next().await?;
             Ok(Rows {
@@ -160,7 +182,7 @@ impl Engine {
                 schema: stream.schema(),
                 rest: first.is_some().then_some(stream),
                 first,
-                runtime: &self.runtime,
+                engine: self,
             })
         })
     }
@@ -189,7 +211,7 @@ pub(crate) struct Rows<'engine> {
     pub(crate) schema: SchemaRef,
     first: Option<RecordBatch>,
     rest: Option<SendableRecordBatchStream>,
-    runtime: &'engine Runtime,
+    engine: &'engine Engine,
 }
 
 impl Iterator for Rows<'_> {
@@ -199,7 +221,41 @@ impl Iterator for Rows<'_> {
         if let Some(batch) = self.first.take() {
             return Some(Ok(batch));
         }
-        let next = self.runtime.block_on(self.rest.as_mut()?.try_next());
+        let next = self.engine.wait(self.rest.as_mut()?.try_next());
         next.map_err(explain).transpose()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+    use tracer_store::Manifest;
+
+    use super::*;
+    use crate::Trace;
+
+    #[test]
+    fn a_join_larger_than_memory_spills() {
+        let folder = tempfile::tempdir().unwrap();
+        Manifest::new(true).write(folder.path()).unwrap();
+        let trace = Trace::open(folder.path()).unwrap().snapshot().unwrap();
+        let run = |megabytes: usize, query: &str| {
+            let budget = Budget {
+                memory: megabytes << 20,
+                threads: 1,
+                statistics: true,
+            };
+            Engine::new(&trace, budget)?.fetch::<Value>(query)
+        };
+        let join = "SELECT count(*) AS n FROM range(3000000) a
+                    JOIN range(3000000) b ON a.value * 1000 = b.value * 2000";
+        assert_eq!(run(48, join).unwrap(), [json!({"n": 1_500_000})]);
+        let plan = run(48, &format!("EXPLAIN ANALYZE {join}")).unwrap();
+        assert!(plan[0].to_string().contains("SortMergeJoin"), "{plan:?}");
+
+        let unspillable =
+            "SELECT length(string_agg(repeat('x', value % 99), ',')) FROM range(300000)";
+        let error = run(4, unspillable).unwrap_err();
+        assert!(error.to_string().contains("narrow it"), "{error}");
     }
 }

@@ -6,85 +6,41 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use async_trait::async_trait;
 use datafusion::arrow::array::{
     ArrayRef, Int32Array, RecordBatch, RecordBatchOptions, new_null_array,
 };
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
-use datafusion::catalog::{Session, TableProvider};
-use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::logical_expr::{Expr, TableType};
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
-use datafusion::physical_plan::{ExecutionPlan, project_schema};
+use datafusion::common::stats::Precision;
+use datafusion::logical_expr::TableType;
 use futures::stream::{self, StreamExt, TryStreamExt};
 use tracer_store::Table;
 use tracer_store::schema::RANK;
 
+use crate::lazy_table::{LazyTable, OnlyRanks};
 use crate::parts::{Part, Snapshot, with_text_as};
-use crate::primitives::external;
 
 const BATCH_ROWS: usize = 8192;
 
-#[derive(Debug)]
-pub(super) struct PlainScan {
-    pub(super) trace: Snapshot,
-    pub(super) table: Table,
-}
-
-#[async_trait]
-impl TableProvider for PlainScan {
-    fn schema(&self) -> SchemaRef {
-        let stored = with_text_as(&self.table.schema(), &DataType::Utf8View);
-        let mut fields = stored.fields().to_vec();
-        fields.push(Field::new(RANK, DataType::Int32, false).into());
-        Arc::new(Schema::new(fields))
-    }
-
-    fn table_type(&self) -> TableType {
-        TableType::Base
-    }
-
-    async fn scan(
-        &self,
-        _: &dyn Session,
-        projection: Option<&Vec<usize>>,
-        _: &[Expr],
-        limit: Option<usize>,
-    ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
-        let schema = project_schema(&self.schema(), projection)?;
-        let source = Arc::new(Source {
-            parts: self.trace.parts(self.table).map_err(external)?.to_vec(),
-            schema: Arc::clone(&schema),
-        });
-        let plan = StreamingTableExec::try_new(schema, vec![source], None, [], false, limit)?;
-        Ok(Arc::new(plan))
-    }
-}
-
-#[derive(Debug)]
-struct Source {
-    parts: Vec<Part>,
-    schema: SchemaRef,
-}
-
-impl PartitionStream for Source {
-    fn schema(&self) -> &SchemaRef {
-        &self.schema
-    }
-
-    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
-        let schema = Arc::clone(&self.schema);
-        let batches = stream::iter(self.parts.clone()).flat_map(move |part| {
-            let batches = read(&part, Arc::clone(&schema)).map(stream::iter);
+pub(super) fn table(trace: Snapshot, table: Table) -> LazyTable {
+    let stored = with_text_as(&table.schema(), &DataType::Utf8View);
+    let mut fields = stored.fields().to_vec();
+    fields.push(Field::new(RANK, DataType::Int32, false).into());
+    let rows = move |ranks: &OnlyRanks, columns: &SchemaRef| {
+        let (mut parts, columns) = (trace.parts(table)?.to_vec(), Arc::clone(columns));
+        parts.retain(|it| ranks.has(it.rank));
+        let batches = stream::iter(parts).flat_map(move |part| {
+            let batches = read(&part, Arc::clone(&columns)).map(stream::iter);
             let batches = stream::iter([batches]).try_flatten();
-            batches.map_err(move |cause| external(part.unreadable(cause)))
+            batches.map_err(move |cause| part.unreadable(cause))
         });
-        Box::pin(RecordBatchStreamAdapter::new(
-            Arc::clone(&self.schema),
-            batches,
-        ))
+        Ok(batches.boxed())
+    };
+    LazyTable {
+        schema: Arc::new(Schema::new(fields)),
+        table_type: TableType::Base,
+        expected_rows: Precision::Absent,
+        rows: Arc::new(rows),
     }
 }
 

@@ -19,12 +19,13 @@ macro_rules! views {
     };
 }
 
+/// A new view is a file in `sql/`, its name here, and a line in the manual.
 const VIEWS: &[(&str, &str)] = views! {
-    blocking_syncs clock_offsets collective_totals collective_waits copy_bandwidth device_breakdown
-    gpu_busy gpu_idle gpu_work hangs host_breakdown idle_causes kernel_categories kernel_launches
-    kernel_sources kernel_stats kernel_totals launch_latency memory_peaks memory_timeline op_sources
-    op_totals operators operators_by_shape origin_totals queue_depth rank_breakdown source_lines
-    step_breakdown step_causes step_times stragglers time_shares
+    collective_totals collective_waits copy_bandwidth device_breakdown gpu_busy gpu_idle gpu_work
+    host_breakdown idle_causes kernel_categories kernel_launches kernel_sources kernel_stats
+    kernel_totals memory_peaks op_sources op_totals operators operators_by_shape origin_totals
+    queue_depth rank_breakdown source_lines step_breakdown step_causes step_times stragglers
+    time_shares
 };
 
 /// A schema that has the views beside the tables that are registered in it.

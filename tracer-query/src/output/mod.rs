@@ -10,9 +10,8 @@ use anyhow::Result;
 use datafusion::arrow::array::{Array, RecordBatch};
 use datafusion::arrow::util::display::{ArrayFormatter, FormatOptions};
 
-pub(crate) use self::json::write_inert;
 use crate::engine::Rows;
-use crate::printable;
+use crate::text::printable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {

@@ -6,20 +6,27 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
+use datafusion::arrow::datatypes::FieldRef;
 use unicode_width::UnicodeWidthStr;
 
 use super::for_each_row;
 use crate::engine::Rows;
-use crate::printable;
+use crate::text::printable;
+use crate::text::table::{Column, align};
 
 const PAGE_ROWS: usize = 10_000;
 
 pub(super) fn print(rows: Rows<'_>, out: &mut impl Write) -> Result<()> {
     let fields = rows.schema.fields().iter();
-    let mut table = Table {
+    let column = |(index, field): (usize, &FieldRef)| Column {
+        gap: if index == 0 { 0 } else { 2 },
+        least_width: 0,
+        is_right: field.data_type().is_numeric(),
+    };
+    let mut table = Pages {
         header: rows.names.iter().map(|n| printable(n).into()).collect(),
-        numeric: fields.map(|field| field.data_type().is_numeric()).collect(),
-        widths: None,
+        columns: fields.enumerate().map(column).collect(),
+        has_begun: false,
     };
     // A plan is drawn over several lines, and escaping them would ruin it.
     let is_plan = rows.names == ["plan_type", "plan"];
@@ -36,57 +43,41 @@ pub(super) fn print(rows: Rows<'_>, out: &mut impl Write) -> Result<()> {
                 _ => page.push(escaped(&cells)),
             }
             if page.len() >= PAGE_ROWS {
-                table.write_page(&std::mem::take(&mut page), out)?;
+                table.write(std::mem::take(&mut page), out)?;
             }
             Ok(())
         })?;
     }
-    Ok(table.write_page(&page, out)?)
+    Ok(table.write(page, out)?)
 }
 
 fn escaped(cells: &[&str]) -> Vec<String> {
     cells.iter().map(|cell| printable(cell).into()).collect()
 }
 
-struct Table {
+struct Pages {
     header: Vec<String>,
-    numeric: Vec<bool>,
-    /// Those of the header that was written last.
-    widths: Option<Vec<usize>>,
+    /// As wide as the header that was written last.
+    columns: Vec<Column>,
+    has_begun: bool,
 }
 
-impl Table {
-    fn write_page(&mut self, page: &[Vec<String>], out: &mut impl Write) -> io::Result<()> {
-        let mut widths = (self.widths.clone()).unwrap_or_else(|| vec![0; self.header.len()]);
+impl Pages {
+    fn write(&mut self, mut page: Vec<Vec<String>>, out: &mut impl Write) -> io::Result<()> {
+        let mut is_wider = false;
         for row in page.iter().chain([&self.header]) {
-            for (width, cell) in widths.iter_mut().zip(row) {
-                *width = cell.width().max(*width);
+            for (column, cell) in self.columns.iter_mut().zip(row) {
+                is_wider |= cell.width() > column.least_width;
+                column.least_width = cell.width().max(column.least_width);
             }
         }
-        if self.widths.as_ref() != Some(&widths) {
-            if self.widths.is_some() {
+        if is_wider {
+            if std::mem::replace(&mut self.has_begun, true) {
                 writeln!(out)?;
             }
-            let rule: Vec<String> = widths.iter().map(|&width| "-".repeat(width)).collect();
-            self.write_row(&self.header, &widths, out)?;
-            self.write_row(&rule, &widths, out)?;
+            let rule = self.columns.iter().map(|it| "-".repeat(it.least_width));
+            page.splice(..0, [self.header.clone(), rule.collect()]);
         }
-        for row in page {
-            self.write_row(row, &widths, out)?;
-        }
-        self.widths = Some(widths);
-        Ok(())
-    }
-
-    fn write_row(&self, row: &[String], widths: &[usize], out: &mut impl Write) -> io::Result<()> {
-        // Spaces wait for the next cell, so that no line ends in padding.
-        let mut owed = 0;
-        for ((cell, width), &numeric) in row.iter().zip(widths).zip(&self.numeric) {
-            let padding = width - cell.width();
-            let (before, after) = if numeric { (padding, 0) } else { (0, padding) };
-            write!(out, "{}{cell}", " ".repeat(owed + before))?;
-            owed = after + 2;
-        }
-        writeln!(out)
+        out.write_all(align(&self.columns, page).as_bytes())
     }
 }

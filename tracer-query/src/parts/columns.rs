@@ -15,8 +15,8 @@ use super::Offsets;
 
 /// Some columns of some rows of one table. A column that the table lacks reads as all NULL, so
 /// one reader serves several tables. Those that the schema requires hold no NULL.
-pub(crate) struct Columns {
-    pub(crate) table: Table,
+pub struct Columns {
+    pub table: Table,
     rows: usize,
     arrays: Vec<(String, ArrayRef)>,
 }
@@ -76,19 +76,20 @@ impl Columns {
         self
     }
 
-    pub(crate) fn len(&self) -> usize {
+    #[expect(clippy::len_without_is_empty, reason = "a row group has rows")]
+    pub fn len(&self) -> usize {
         self.rows
     }
 
     /// An integer column, or a boolean one as 0 and 1.
-    pub(crate) fn integers(&self, name: &str) -> Int64Array {
+    pub fn integers(&self, name: &str) -> Int64Array {
         match self.array(name) {
             Some(array) => array.as_primitive().clone(),
             None => Int64Array::new_null(self.rows),
         }
     }
 
-    pub(crate) fn floats(&self, name: &str) -> Float64Array {
+    pub fn floats(&self, name: &str) -> Float64Array {
         match self.array(name) {
             Some(array) => array.as_primitive().clone(),
             None => Float64Array::new_null(self.rows),
@@ -96,7 +97,7 @@ impl Columns {
     }
 
     /// A text column. One that the table lacks reads as empty strings.
-    pub(crate) fn text(&self, name: &str) -> Text {
+    pub fn text(&self, name: &str) -> Text {
         match self.array(name).map(|a| a.as_dictionary::<Int32Type>()) {
             Some(array) => Text {
                 keys: array.keys().clone(),
@@ -129,9 +130,9 @@ impl Columns {
 }
 
 /// A text column, with each distinct string stored once. NULL reads as the empty string.
-pub(crate) struct Text {
+pub struct Text {
     keys: Int32Array,
-    pub(crate) distinct: StringArray,
+    pub distinct: StringArray,
 }
 
 impl Text {
@@ -141,20 +142,26 @@ impl Text {
 
     /// Where in `distinct` the row's string is.
     #[inline]
-    pub(crate) fn key(&self, row: usize) -> usize {
+    pub fn key(&self, row: usize) -> usize {
         self.keys.value(row) as usize
     }
 
     /// Whether the row has a string, and not an empty one.
     #[inline]
-    pub(crate) fn has(&self, row: usize) -> bool {
+    pub fn has(&self, row: usize) -> bool {
         self.keys.is_valid(row) && self.distinct.value_length(self.key(row)) > 0
     }
 
-    pub(crate) fn get(&self, row: usize) -> &str {
+    pub fn get(&self, row: usize) -> &str {
         if self.keys.is_null(row) {
             return "";
         }
         self.distinct.value(self.key(row))
     }
+}
+
+/// `None` for a NULL.
+#[inline]
+pub fn known(column: &Int64Array, row: usize) -> Option<i64> {
+    column.is_valid(row).then(|| column.value(row))
 }

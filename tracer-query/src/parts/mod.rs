@@ -7,6 +7,7 @@ mod columns;
 mod offsets;
 mod ordered;
 mod part;
+mod placement;
 mod snapshot;
 
 use std::collections::BTreeMap;
@@ -20,37 +21,40 @@ use datafusion::parquet::file::metadata::RowGroupMetaData;
 use datafusion::parquet::file::statistics::Statistics;
 use tracer_store::Table;
 
-pub(crate) use self::columns::{Columns, Text};
-pub(crate) use self::offsets::Offsets;
-pub(crate) use self::ordered::{Decode, InStartOrder};
-pub(crate) use self::part::Part;
-pub(crate) use self::snapshot::{Origin, Snapshot};
+pub use self::columns::{Columns, Text, known};
+pub use self::offsets::Offsets;
+pub use self::ordered::{Decode, InStartOrder};
+pub use self::part::Part;
+pub use self::placement::Placement;
+pub(crate) use self::snapshot::Origin;
+pub use self::snapshot::Snapshot;
 
 pub(crate) const EXTENSION: &str = ".parquet";
 
 #[derive(Clone, Debug)]
-pub(crate) struct RowGroup {
+pub struct RowGroup {
     /// Holds every value of the column that the group was listed by.
-    pub(crate) keys: RangeInclusive<i64>,
-    pub(crate) table: Table,
-    pub(crate) rows: i64,
+    pub keys: RangeInclusive<i64>,
+    pub table: Table,
+    pub rows: i64,
     /// Holds every `step` that is not NULL.
-    pub(crate) steps: RangeInclusive<i64>,
+    pub steps: RangeInclusive<i64>,
     /// Whether a row may have no `step`.
-    pub(crate) lacks_steps: bool,
+    pub lacks_steps: bool,
     part: Part,
     index: usize,
     /// What is taken off its times as they are read.
     offsets: Option<Arc<Offsets>>,
+    reader: snapshot::Reader,
 }
 
 /// Lists the row groups of `tables`, each with its range of the integer column `key`.
-pub(crate) fn row_groups(trace: &Snapshot, tables: &[Table], key: &str) -> Result<Vec<RowGroup>> {
+pub fn row_groups(trace: &Snapshot, tables: &[Table], key: &str) -> Result<Vec<RowGroup>> {
     row_groups_of(trace, tables, key, |_| true)
 }
 
 /// As [`row_groups`], but opens only the parts of the `wanted` ranks.
-pub(crate) fn row_groups_of(
+pub fn row_groups_of(
     trace: &Snapshot,
     tables: &[Table],
     key: &str,
@@ -59,6 +63,7 @@ pub(crate) fn row_groups_of(
     let mut groups = Vec::new();
     for &table in tables {
         for part in trace.parts(table)?.iter().filter(|it| wanted(it.rank)) {
+            trace.reader.still_waits()?;
             let (_, footer) = part.open().map_err(|cause| part.unreadable(cause))?;
             let all = footer.metadata().row_groups().iter().enumerate();
             let filled = all.filter(|(_, group)| group.num_rows() > 0);
@@ -72,13 +77,14 @@ pub(crate) fn row_groups_of(
                 part: part.clone(),
                 index,
                 offsets: None,
+                reader: trace.reader.clone(),
             }));
         }
     }
     Ok(groups)
 }
 
-pub(crate) fn by_rank(groups: Vec<RowGroup>) -> BTreeMap<i32, Vec<RowGroup>> {
+pub fn by_rank(groups: Vec<RowGroup>) -> BTreeMap<i32, Vec<RowGroup>> {
     let mut ranks = BTreeMap::<_, Vec<_>>::new();
     for group in groups {
         ranks.entry(group.part.rank).or_default().push(group);
@@ -87,18 +93,19 @@ pub(crate) fn by_rank(groups: Vec<RowGroup>) -> BTreeMap<i32, Vec<RowGroup>> {
 }
 
 impl RowGroup {
-    pub(crate) fn rank(&self) -> i32 {
+    pub fn rank(&self) -> i32 {
         self.part.rank
     }
 
     /// Moves a group that is listed by a time to another clock.
-    pub(crate) fn correct(&mut self, offsets: &Arc<Offsets>) {
+    pub fn correct(&mut self, offsets: &Arc<Offsets>) {
         self.keys = offsets.correct(*self.keys.start())..=offsets.correct(*self.keys.end());
         self.offsets = Some(Arc::clone(offsets));
     }
 
     /// Reads those of the columns `names` that the table has.
-    pub(crate) fn read(&self, names: &[&str]) -> Result<Columns> {
+    pub fn read(&self, names: &[&str]) -> Result<Columns> {
+        self.reader.still_waits()?;
         self.read_batch(names)
             .and_then(|batch| Columns::checked(self.table, &batch, names))
             .map(|columns| match &self.offsets {

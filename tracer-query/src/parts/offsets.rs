@@ -2,10 +2,10 @@
 
 /// Times on the clock itself, in order, each with its offset then. Without any, it is 0.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Offsets(pub(crate) Vec<(i64, i64)>);
+pub struct Offsets(pub Vec<(i64, i64)>);
 
 impl Offsets {
-    pub(crate) fn at(&self, time_ns: i64) -> i64 {
+    pub fn at(&self, time_ns: i64) -> i64 {
         let knots = &self.0[..];
         let next = knots.partition_point(|it| it.0 <= time_ns);
         // Beyond the ends, the drift over the whole is the best guess.
@@ -20,14 +20,14 @@ impl Offsets {
     }
 
     /// The same instant on the other clock. An impossible time stays so.
-    pub(crate) fn correct(&self, time_ns: i64) -> i64 {
+    pub fn correct(&self, time_ns: i64) -> i64 {
         match time_ns {
             ..=0 | i64::MAX => time_ns,
             _ => time_ns.saturating_sub(self.at(time_ns)),
         }
     }
 
-    pub(crate) fn drift_ns(&self) -> i64 {
+    pub fn drift_ns(&self) -> i64 {
         let ends = self.0.first().zip(self.0.last());
         ends.map_or(0, |(first, last)| last.1 - first.1)
     }

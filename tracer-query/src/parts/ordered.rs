@@ -18,7 +18,7 @@ const MANY_ROWS: usize = 1 << 19;
 const FEW_ROWS: usize = 8192;
 
 /// A reader's own view of some rows.
-pub(crate) trait Decode: Sized {
+pub trait Decode: Sized {
     /// The columns to read. `start_ns` and `dur_ns` are among them.
     const COLUMNS: &[&str];
 
@@ -28,7 +28,7 @@ pub(crate) trait Decode: Sized {
 /// Of rows that start together the longest comes first, as it may enclose the others.
 type Key = (i64, Reverse<i64>);
 
-pub(crate) struct InStartOrder<T> {
+pub struct InStartOrder<T> {
     cursors: Vec<Cursor<T>>,
     /// Each unfinished cursor, by its next row, or by a bound on that row if it is not in memory.
     queue: BinaryHeap<Reverse<(Key, usize)>>,
@@ -56,7 +56,7 @@ struct Chunk<T> {
 
 impl<T: Decode> InStartOrder<T> {
     /// `groups` are listed by `start_ns`. Rows with equal times come in the order of their groups.
-    pub(crate) fn new(groups: impl IntoIterator<Item = RowGroup>) -> Self {
+    pub fn new(groups: impl IntoIterator<Item = RowGroup>) -> Self {
         let cursors: Vec<_> = groups
             .into_iter()
             .map(|group| Cursor {
@@ -75,7 +75,7 @@ impl<T: Decode> InStartOrder<T> {
     }
 
     /// The next row: the rows that hold it, and its index among them.
-    pub(crate) fn next_row(&mut self) -> Result<Option<(&T, usize)>> {
+    pub fn next_row(&mut self) -> Result<Option<(&T, usize)>> {
         let first = loop {
             let Some(mut first) = self.queue.peek_mut() else {
                 return Ok(None);

@@ -19,9 +19,9 @@ use datafusion::parquet::file::reader::{ChunkReader, Length};
 use super::with_text_as;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Part {
-    pub(crate) rank: i32,
-    pub(crate) path: Arc<Path>,
+pub struct Part {
+    pub rank: i32,
+    pub path: Arc<Path>,
     held: Option<Arc<Contents>>,
 }
 

@@ -6,10 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::{fmt, fs};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracer_store::Table;
 use tracer_store::registry::{self, Entry};
@@ -33,15 +33,32 @@ impl fmt::Debug for Origin {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Snapshot {
+pub struct Snapshot {
     trace: Origin,
+    is_complete: bool,
     /// By table, in order of path.
     parts: Arc<[OnceLock<Vec<Part>>; Table::ALL.len()]>,
+    pub(super) reader: Reader,
+}
+
+/// Whoever waits for the rows. Reading fails once they have gone.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Reader(Option<Weak<()>>);
+
+impl Reader {
+    pub(super) fn still_waits(&self) -> Result<()> {
+        let is_there = self.0.as_ref().is_none_or(|it| it.strong_count() > 0);
+        ensure!(is_there, "the query was cancelled");
+        Ok(())
+    }
 }
 
 impl Snapshot {
     pub(crate) fn take(trace: &Origin, is_complete: bool) -> Result<Self> {
-        let snapshot = Self::on_demand(trace);
+        let snapshot = Self {
+            is_complete,
+            ..Self::on_demand(trace)
+        };
         if !is_complete {
             for (table, listed) in list_growing(&trace.path)? {
                 snapshot.parts[table].get_or_init(|| listed);
@@ -54,15 +71,30 @@ impl Snapshot {
     pub(crate) fn on_demand(trace: &Origin) -> Self {
         Self {
             trace: trace.clone(),
+            is_complete: true,
             parts: Arc::default(),
+            reader: Reader::default(),
         }
     }
 
-    pub(crate) fn path(&self) -> &Path {
+    /// The same parts, which can be read only until `waiting` is dropped.
+    pub(crate) fn while_kept(&self, waiting: &Arc<()>) -> Self {
+        Self {
+            reader: Reader(Some(Arc::downgrade(waiting))),
+            ..self.clone()
+        }
+    }
+
+    /// Whether the capture had ended cleanly.
+    pub fn is_complete(&self) -> bool {
+        self.is_complete
+    }
+
+    pub fn path(&self) -> &Path {
         &self.trace.path
     }
 
-    pub(crate) fn parts(&self, table: Table) -> Result<&[Part]> {
+    pub fn parts(&self, table: Table) -> Result<&[Part]> {
         let known = &self.parts[table as usize];
         if let Some(parts) = known.get() {
             return Ok(parts);

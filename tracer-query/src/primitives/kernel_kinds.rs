@@ -3,16 +3,28 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, AsArray, BooleanArray, StringViewArray};
+use datafusion::arrow::array::{AsArray, BooleanArray, StringViewArray};
 use datafusion::arrow::datatypes::DataType;
-use datafusion::logical_expr::{ColumnarValue, ScalarUDF, Volatility, create_udf};
+use datafusion::logical_expr::ScalarUDF;
 use rustc_hash::FxHashMap;
 
+use super::function::declare;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum KernelType {
+pub enum KernelType {
     Compute,
     Communication,
     Memory,
+}
+
+impl KernelType {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Compute => "compute",
+            Self::Communication => "communication",
+            Self::Memory => "memory",
+        }
+    }
 }
 
 /// The first category with a word in the name is the kernel's. Order matters: attention and
@@ -73,7 +85,7 @@ const PLAIN_WORDS: [&str; 18] = [
     "winograd_nonfused",
 ];
 
-pub(super) fn kernel_type(name: &str) -> KernelType {
+pub(crate) fn kernel_type(name: &str) -> KernelType {
     let lower = name.to_ascii_lowercase();
     let starts = |words: &[&str]| words.iter().any(|word| lower.starts_with(word));
     if tracer_join::communication::backend_of(name).is_some() {
@@ -85,11 +97,18 @@ pub(super) fn kernel_type(name: &str) -> KernelType {
     }
 }
 
-fn category(name: &str) -> &'static str {
+/// On some devices a collective is a series of copies between peers.
+pub fn copy_type(kind: &str, origin: &str) -> KernelType {
+    match (kind, origin) {
+        ("PtoP", "collective") => KernelType::Communication,
+        _ => KernelType::Memory,
+    }
+}
+
+pub fn category(name: &str) -> &'static str {
     match kernel_type(name) {
-        KernelType::Communication => return "communication",
-        KernelType::Memory => return "memory",
         KernelType::Compute => {}
+        other => return other.name(),
     }
     let name = name.to_ascii_lowercase();
     // Inductor lists the ops around a fusion in its name, even a matmul that runs elsewhere.
@@ -160,11 +179,7 @@ fn has(name: &str, words: &[&str]) -> bool {
 }
 
 pub(super) fn functions() -> [ScalarUDF; 3] {
-    let type_name = |name: &str| match kernel_type(name) {
-        KernelType::Compute => Some("compute"),
-        KernelType::Communication => Some("communication"),
-        KernelType::Memory => Some("memory"),
-    };
+    let type_name = |name: &str| Some(kernel_type(name).name());
     [
         of_name::<_, StringViewArray>("kernel_type", DataType::Utf8View, type_name),
         of_name::<_, StringViewArray>("kernel_category", DataType::Utf8View, |name| {
@@ -180,22 +195,12 @@ where
     T: Copy + 'static,
     A: FromIterator<Option<T>> + datafusion::arrow::array::Array + 'static,
 {
-    let evaluate = move |arguments: &[ColumnarValue]| {
-        let names = arguments[0].to_array(1)?;
+    declare(function, &[DataType::Utf8View], returns, move |arguments| {
         let mut known = FxHashMap::default();
-        let answers = names.as_string_view().iter().map(|name| {
+        let answers = arguments[0].as_string_view().iter().map(|name| {
             let name = name?;
             *known.entry(name).or_insert_with(|| judge(name))
         });
-        let answers: ArrayRef = Arc::new(answers.collect::<A>());
-        Ok(ColumnarValue::Array(answers))
-    };
-    let takes = vec![DataType::Utf8View];
-    create_udf(
-        function,
-        takes,
-        returns,
-        Volatility::Immutable,
-        Arc::new(evaluate),
-    )
+        Ok(Arc::new(answers.collect::<A>()))
+    })
 }

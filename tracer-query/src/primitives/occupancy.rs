@@ -6,7 +6,9 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, AsArray, Float64Array, StringViewArray};
 use datafusion::arrow::datatypes::DataType::{self, Float64, Int64, Utf8View};
 use datafusion::arrow::datatypes::Int64Type;
-use datafusion::logical_expr::{ColumnarValue, ScalarUDF, Volatility, create_udf};
+use datafusion::logical_expr::ScalarUDF;
+
+use super::function::declare;
 
 const WARP: u64 = 32;
 const REGISTERS: u64 = 64 << 10;
@@ -69,29 +71,16 @@ fn function<T: 'static, A>(name: &str, returns: DataType, part: fn(Occupancy) ->
 where
     A: FromIterator<Option<T>> + Array + 'static,
 {
-    let evaluate = move |arguments: &[ColumnarValue]| {
-        let arrays = ColumnarValue::values_to_arrays(arguments)?;
+    let takes = [Utf8View, Int64, Int64, Int64];
+    declare(name, &takes, returns, move |arrays| {
         let number = |argument: usize, row| {
             let column = arrays[argument].as_primitive::<Int64Type>();
             u64::try_from(column.is_valid(row).then(|| column.value(row))?).ok()
         };
         let answers = (arrays[0].as_string_view().iter().zip(0..)).map(|(capability, row)| {
-            occupancy(
-                capability?,
-                number(1, row)?,
-                number(2, row)?,
-                number(3, row)?,
-            )
-            .map(part)
+            let [threads, registers, shared] = [1, 2, 3].map(|argument| number(argument, row));
+            occupancy(capability?, threads?, registers?, shared?).map(part)
         });
-        Ok(ColumnarValue::Array(Arc::new(answers.collect::<A>())))
-    };
-    let takes = vec![Utf8View, Int64, Int64, Int64];
-    create_udf(
-        name,
-        takes,
-        returns,
-        Volatility::Immutable,
-        Arc::new(evaluate),
-    )
+        Ok(Arc::new(answers.collect::<A>()))
+    })
 }

@@ -11,11 +11,12 @@ use anyhow::Result;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, Int64Array, StringViewArray};
 use datafusion::arrow::compute::interleave;
 use datafusion::arrow::datatypes::DataType;
-use datafusion::logical_expr::{ColumnarValue, ScalarUDF, Volatility, create_udf};
+use datafusion::logical_expr::ScalarUDF;
 use rustc_hash::FxHashMap;
 use tracer_store::Table;
 
-use super::external;
+use super::function::declare;
+use crate::lazy_table::external;
 use crate::parts::{self, RowGroup, Snapshot};
 
 const COLUMNS: [&str; 3] = ["name", "kind", "status"];
@@ -34,19 +35,11 @@ pub(super) fn functions(trace: &Snapshot, cache_bytes: usize) -> impl Iterator<I
     }));
     COLUMNS.iter().enumerate().map(move |(column, name)| {
         let lookup = Arc::clone(&lookup);
-        let evaluate = move |arguments: &[ColumnarValue]| {
-            let ids = arguments[0].to_array(1)?;
+        let name = format!("op_{name}");
+        declare(&name, &[DataType::Int64], DataType::Utf8View, move |ids| {
             let mut lookup = lookup.lock().unwrap_or_else(PoisonError::into_inner);
-            let found = lookup.find(ids.as_primitive(), column);
-            found.map(ColumnarValue::Array).map_err(external)
-        };
-        create_udf(
-            &format!("op_{name}"),
-            vec![DataType::Int64],
-            DataType::Utf8View,
-            Volatility::Stable,
-            Arc::new(evaluate),
-        )
+            lookup.find(ids[0].as_primitive(), column).map_err(external)
+        })
     })
 }
 

@@ -2,23 +2,19 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{AsArray, Int64Array};
+use datafusion::arrow::array::{ArrayRef, AsArray, Int64Array};
 use datafusion::arrow::datatypes::{DataType, Int64Type};
 use datafusion::error::Result;
-use datafusion::logical_expr::{ColumnarValue, ScalarUDF, Volatility, create_udf};
+use datafusion::logical_expr::ScalarUDF;
+
+use super::function::declare;
 
 pub(super) fn function() -> ScalarUDF {
-    create_udf(
-        "overlap_ns",
-        vec![DataType::Int64; 4],
-        DataType::Int64,
-        Volatility::Immutable,
-        Arc::new(evaluate),
-    )
+    let takes = vec![DataType::Int64; 4];
+    declare("overlap_ns", &takes, DataType::Int64, evaluate)
 }
 
-fn evaluate(arguments: &[ColumnarValue]) -> Result<ColumnarValue> {
-    let arrays = ColumnarValue::values_to_arrays(arguments)?;
+fn evaluate(arrays: &[ArrayRef]) -> Result<ArrayRef> {
     let intervals = |first: usize| {
         let [starts, durations] = [first, first + 1].map(|i| arrays[i].as_primitive::<Int64Type>());
         let span = |(start, duration): (Option<i64>, Option<i64>)| {
@@ -30,7 +26,5 @@ fn evaluate(arguments: &[ColumnarValue]) -> Result<ColumnarValue> {
         let (a, b) = (a?, b?);
         Some(a.end.min(b.end).saturating_sub(a.start.max(b.start)).max(0))
     });
-    Ok(ColumnarValue::Array(Arc::new(
-        overlaps.collect::<Int64Array>(),
-    )))
+    Ok(Arc::new(overlaps.collect::<Int64Array>()))
 }

@@ -16,7 +16,6 @@ use crate::parts::{Origin, Snapshot};
 /// Runs statements on a trace, and keeps what it has learned of the files between them.
 pub struct Session {
     origin: Origin,
-    budget: Budget,
     complete: bool,
     engine: Engine,
     /// Whether the engine's snapshot may be out of date.
@@ -32,11 +31,10 @@ pub struct Names {
 }
 
 impl Session {
-    pub(crate) fn new(origin: Origin, budget: Budget, complete: bool) -> Result<Self> {
+    pub(crate) fn new(origin: Origin, complete: bool) -> Result<Self> {
         Ok(Self {
-            engine: Engine::new(&Snapshot::take(&origin, complete)?, budget)?,
+            engine: Engine::new(&Snapshot::take(&origin, complete)?, Budget::interactive())?,
             origin,
-            budget,
             complete,
             is_stale: false,
         })
@@ -49,14 +47,15 @@ impl Session {
         statement: &str,
         format: Format,
         out: &mut dyn Write,
-        is_cancelled: Option<fn() -> bool>,
+        is_cancelled: fn() -> bool,
     ) -> Result<()> {
         if self.is_stale {
-            self.engine = Engine::new(&Snapshot::take(&self.origin, false)?, self.budget)?;
+            self.engine =
+                Engine::new(&Snapshot::take(&self.origin, false)?, Budget::interactive())?;
         }
         self.is_stale = !self.complete;
         let engine = &self.engine;
-        engine.cancel_when(is_cancelled, || {
+        engine.interrupt.when(is_cancelled, || {
             let rows = engine.run(statement);
             output::print(rows.map_err(|error| engine.suggest(error))?, format, out)
         })

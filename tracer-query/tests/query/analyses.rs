@@ -1,6 +1,7 @@
 //! The analyses and a report's facts, on traces small enough to work out by hand.
 
 use serde_json::json;
+use tracer_report::Report;
 use tracer_store::Table;
 
 use crate::fixture::{EPOCH, Fixture, With, call, copy, kernel, op, source, step};
@@ -91,7 +92,7 @@ fn what_a_capture_did_not_watch_is_unknown() {
 #[test]
 fn a_report_is_bounded_and_says_what_it_left_out() {
     let trace = Fixture::new();
-    let report = trace.open().report().unwrap();
+    let report = Report::of(&trace.open()).unwrap();
     assert_eq!(
         (report.steps, report.host, report.device),
         (None, None, None)
@@ -105,7 +106,7 @@ fn a_report_is_bounded_and_says_what_it_left_out() {
                "allocated_bytes": 9000 - (at - 3001).abs()})
     });
     trace.add(Table::Memory, events);
-    let report = trace.open().report().unwrap();
+    let report = Report::of(&trace.open()).unwrap();
     assert_eq!(
         (report.kernels.rows.len(), report.kernels.left_out),
         (200, 50)

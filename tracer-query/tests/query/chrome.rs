@@ -3,14 +3,14 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use tracer_query::ExportStats;
+use tracer_export::ExportStats;
 use tracer_store::Table;
 
-use crate::fixture::{EPOCH, Fixture, With, call, copy, kernel, op, step};
+use crate::fixture::{EPOCH, Fixture, With, call, copy, export_chrome, kernel, op, step};
 
 fn export(trace: &Fixture) -> (Value, ExportStats) {
     let mut out = Vec::new();
-    let stats = trace.open().export_chrome(&mut out).unwrap();
+    let stats = export_chrome(&trace.open(), &mut out).unwrap();
     (serde_json::from_slice(&out).unwrap(), stats)
 }
 
@@ -102,7 +102,7 @@ fn a_damaged_part_is_named() {
     let trace = Fixture::new();
     let part = trace.add(Table::Kernels, [kernel(1, "k", 0, 1)]);
     fs::write(&part, "cut short").unwrap();
-    let error = trace.open().export_chrome(&mut Vec::new()).unwrap_err();
+    let error = export_chrome(&trace.open(), &mut Vec::new()).unwrap_err();
     assert!(
         error.to_string().contains(part.to_str().unwrap()),
         "{error}"

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use tracer_query::Diff;
+use tracer_report::Diff;
 use tracer_store::{Manifest, Table};
 
 use crate::fixture::{EPOCH, Fixture, With, copy, kernel, op, process, source, step};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::{Range, RangeInclusive};
 
 use serde_json::{Value, json};
-use tracer_query::{ExportFormat, ExportOptions, Selection};
+use tracer_export::{ExportFormat, ExportOptions, Selection};
 use tracer_store::Table;
 
 use crate::fixture::{EPOCH, Fixture, With, call, kernel, op, process, source, step};
@@ -34,7 +34,7 @@ fn times(range: Range<i64>) -> Selection {
 fn run(trace: &Fixture, options: &ExportOptions) -> anyhow::Result<(Vec<u8>, Vec<String>)> {
     let (mut out, mut warnings) = (Vec::new(), Vec::new());
     let mut warn = |warning: &str| warnings.push(warning.to_owned());
-    trace.open().export(options, &mut out, &mut warn)?;
+    tracer_export::export(&trace.open(), options, &mut out, &mut warn)?;
     Ok((out, warnings))
 }
 

@@ -1,6 +1,7 @@
 //! Small traces, written from rows of JSON.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -9,6 +10,7 @@ use datafusion::parquet::arrow::ArrowWriter;
 use datafusion::parquet::file::properties::WriterProperties;
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use tracer_export::{ExportFormat, ExportOptions, ExportStats};
 use tracer_query::{Format, Trace};
 use tracer_store::{Manifest, Table};
 
@@ -147,4 +149,13 @@ pub fn source(name: &str, start: i64, end: i64) -> Value {
 pub fn process(command: &str, dur: i64) -> Value {
     json!({"pid": 40, "host": "node-1", "command": command,
            "start_ns": EPOCH, "end_ns": EPOCH + dur})
+}
+
+pub fn export_chrome(trace: &Trace, out: &mut dyn Write) -> anyhow::Result<ExportStats> {
+    tracer_export::export(
+        trace,
+        &ExportOptions::new(ExportFormat::Chrome),
+        out,
+        &mut |_| {},
+    )
 }

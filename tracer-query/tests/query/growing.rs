@@ -6,10 +6,11 @@ use std::{fs, io, thread};
 
 use serde_json::json;
 use tracer_query::Format;
+use tracer_report::{Report, Summary};
 use tracer_store::registry::Registration;
 use tracer_store::{Folder, Table};
 
-use crate::fixture::{EPOCH, Fixture, op};
+use crate::fixture::{EPOCH, Fixture, export_chrome, op};
 
 fn growing() -> Fixture {
     let trace = Fixture::new();
@@ -31,7 +32,7 @@ fn a_statement_sees_the_parts_as_they_were_when_it_began() {
     let query = "SELECT ops.name, source, op_totals.name AS summed FROM ops, sources, op_totals";
     for expected in ["dropped,replaced,dropped", "later,in its place,later"] {
         let mut out = Vec::new();
-        session.run(query, Format::Csv, &mut out, None).unwrap();
+        session.run(query, Format::Csv, &mut out, || false).unwrap();
         let rows = String::from_utf8(out).unwrap();
         assert_eq!(rows.lines().skip(1).collect::<Vec<_>>(), [expected]);
     }
@@ -56,9 +57,9 @@ fn no_command_fails_while_parts_come_and_go() {
         });
         let outcome = (0..3).try_for_each(|_| {
             let open = trace.open();
-            open.report()?;
-            open.summary()?;
-            open.export_chrome(&mut io::sink())?;
+            Report::of(&open)?;
+            Summary::of(&open)?;
+            export_chrome(&open, &mut io::sink())?;
             open.sql("SELECT * FROM ops, op_totals", Format::Csv, &mut io::sink())
         });
         is_over.store(true, Ordering::Relaxed);

@@ -1,4 +1,5 @@
-//! The crate's tests through its public interface. They share one binary, as linking is slow.
+//! Tests of tracer-query, tracer-report and tracer-export through their public interfaces. They
+//! share one binary, as linking DataFusion is slow.
 
 mod analyses;
 mod breakdowns;
@@ -8,6 +9,7 @@ mod export;
 mod fixture;
 mod formats;
 mod growing;
+mod passes;
 mod sql;
 mod summary;
 mod views;

@@ -9,7 +9,7 @@ use serde_json::json;
 use tracer_query::{Format, Trace};
 use tracer_store::{Manifest, Table};
 
-use crate::fixture::{Fixture, op};
+use crate::fixture::{Fixture, export_chrome, op};
 
 #[test]
 fn every_table_and_view_of_an_empty_trace_can_be_read() {
@@ -129,7 +129,7 @@ fn a_closed_pipe_is_reported_as_such() {
     let trace = fixture.open();
     let (reader, mut pipe) = io::pipe().unwrap();
     drop(reader);
-    let mut errors = vec![trace.export_chrome(&mut pipe).unwrap_err()];
+    let mut errors = vec![export_chrome(&trace, &mut pipe).unwrap_err()];
     for format in [Format::Table, Format::Csv, Format::Json] {
         for query in ["SELECT 1", "SELECT * FROM ops"] {
             errors.push(trace.sql(query, format, &mut pipe).unwrap_err());
@@ -139,26 +139,4 @@ fn a_closed_pipe_is_reported_as_such() {
         let kind = error.downcast_ref().map(io::Error::kind);
         assert_eq!(kind, Some(ErrorKind::BrokenPipe), "{error}");
     }
-}
-
-#[test]
-fn a_join_larger_than_memory_spills() {
-    let fixture = Fixture::new();
-    let run = |megabytes: usize, query: &str| {
-        let (trace, mut out) = (
-            fixture.open().with_memory_limit(megabytes << 20),
-            Vec::new(),
-        );
-        let result = trace.sql(query, Format::Csv, &mut out);
-        result.map(|()| String::from_utf8(out).unwrap())
-    };
-    let join = "SELECT count(*) AS n FROM range(3000000) a
-                JOIN range(3000000) b ON a.value * 1000 = b.value * 2000";
-    assert_eq!(run(48, join).unwrap(), "n\n1500000\n");
-    let plan = run(48, &format!("EXPLAIN ANALYZE {join}")).unwrap();
-    assert!(plan.contains("SortMergeJoin"), "{plan}");
-
-    let unspillable = "SELECT length(string_agg(repeat('x', value % 99), ',')) FROM range(300000)";
-    let error = run(4, unspillable).unwrap_err();
-    assert!(error.to_string().contains("narrow it"), "{error}");
 }

@@ -5,15 +5,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
 use serde_json::json;
+use tracer_report::{Report, Summary};
 use tracer_store::{Manifest, Table};
 use unicode_width::UnicodeWidthStr;
 
-use crate::fixture::{Fixture, With, copy, kernel, op, process, source, step};
+use crate::fixture::{Fixture, With, call, copy, kernel, op, process, source, step};
 
 const MS: i64 = 1_000_000;
 
 fn page(trace: &Fixture) -> String {
-    let page = trace.open().summary().unwrap().to_string();
+    let page = Summary::of(&trace.open()).unwrap().to_string();
     page.replace(trace.path.to_str().unwrap_or("\0"), "TRACE")
 }
 
@@ -119,7 +120,7 @@ fn a_damaged_part_is_an_error_and_not_a_smaller_total() {
     trace.add(Table::Steps, [step(0, 0, MS)]);
     let part = trace.add(Table::Steps, [step(1, MS, MS)]);
     std::fs::write(&part, "cut short").unwrap();
-    let error = trace.open().summary().unwrap_err().to_string();
+    let error = Summary::of(&trace.open()).unwrap_err().to_string();
     assert!(error.contains(part.to_str().unwrap()), "{error}");
 }
 
@@ -129,7 +130,7 @@ fn the_next_commands_work_as_typed() {
     for name in names {
         let trace = Fixture::named(OsStr::from_bytes(name));
         trace.add(Table::Ops, [op(1, "aten::mm", 0, 1)]);
-        let page = trace.open().summary().unwrap().to_string();
+        let page = Summary::of(&trace.open()).unwrap().to_string();
         let commands: Vec<_> = page.lines().filter(|l| l.contains("  systrace ")).collect();
         let script = format!(
             "systrace() {{ printf '%s\\0' \"$@\"; }}\n{}",
@@ -218,4 +219,31 @@ fn without_ops_gpu_time_is_not_called_unexplained() {
         "{page}"
     );
     assert!(!page.contains("Probed"), "{page}");
+}
+
+#[test]
+fn an_ops_own_host_time_is_the_same_as_in_the_report() {
+    let trace = Fixture::new();
+    let ops = [
+        op(1, "aten::linear", 0, 900),
+        op(2, "aten::addmm", 100, 700).with(json!({"parent_id": 1})),
+        op(3, "aten::item", 1000, 800),
+    ];
+    trace.add(Table::Ops, ops);
+    let calls = [
+        call(4, "cudaLaunchKernel", 200, 250).with(json!({"op_id": 2})),
+        call(5, "cudaStreamSynchronize", 1050, 730).with(json!({"op_id": 3, "class": "sync"})),
+    ];
+    trace.add(Table::RuntimeCalls, calls);
+    let (page, report) = (page(&trace), Report::of(&trace.open()).unwrap());
+    for (name, ns) in [
+        ("aten::linear", 200),
+        ("aten::addmm", 450),
+        ("aten::item", 70),
+    ] {
+        let op = report.operators.rows.iter().find(|it| it.name == name);
+        assert_eq!(op.unwrap().self_host_ns, Some(ns));
+        let line = page.lines().find(|it| it.contains(name)).unwrap();
+        assert!(line.ends_with(&format!(" {ns} ns")), "{page}");
+    }
 }

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use tracer_capture::say;
-use tracer_query::GateOutcome;
+use tracer_report::GateOutcome;
 
 use super::exit::conclude;
 use super::input::open;
@@ -37,7 +37,7 @@ enum DiffFormat {
 
 pub fn run(options: &Diff) -> Result<ExitCode> {
     let (a, b) = (open(&options.a)?, open(&options.b)?);
-    let diff = tracer_query::Diff::of((&a, &options.a), (&b, &options.b), options.fail_over)?;
+    let diff = tracer_report::Diff::of((&a, &options.a), (&b, &options.b), options.fail_over)?;
     // A reader that closes the pipe early must not open the gate.
     let printed = conclude(print(&diff, options.format));
     for warning in &diff.warnings {
@@ -56,7 +56,7 @@ pub fn run(options: &Diff) -> Result<ExitCode> {
     Ok(status)
 }
 
-fn print(diff: &tracer_query::Diff, format: DiffFormat) -> Result<()> {
+fn print(diff: &tracer_report::Diff, format: DiffFormat) -> Result<()> {
     let mut out = io::BufWriter::new(io::stdout());
     match format {
         DiffFormat::Table => write!(out, "{diff}")?,

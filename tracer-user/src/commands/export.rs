@@ -10,7 +10,8 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use tracer_capture::say;
 use tracer_capture::windows::{self, Steps, Windows};
-use tracer_query::{ExportFormat, ExportOptions, ExportStats, Selection, Trace, Weight};
+use tracer_export::{ExportFormat, ExportOptions, ExportStats, Selection, Weight};
+use tracer_query::Trace;
 
 use super::input::open_and_warn;
 use super::new_file::NewFile;
@@ -117,15 +118,15 @@ impl Export {
                 selection: selection.clone(),
                 ..ExportOptions::new(format)
             };
-            trace.export(&options, &mut out, &mut warn)
+            tracer_export::export(trace, &options, &mut out, &mut warn)
         };
         let stats = match (self.format(), self.weight) {
             (Format::Chrome, _) => timeline(ExportFormat::Chrome),
             (Format::Perfetto, _) => timeline(ExportFormat::Perfetto),
             (_, Some(Time::Gpu)) => {
-                trace.export_folded(&selection, Weight::Gpu, &mut out, &mut warn)
+                tracer_export::export_folded(trace, &selection, Weight::Gpu, &mut out, &mut warn)
             }
-            _ => trace.export_folded(&selection, Weight::Cpu, &mut out, &mut warn),
+            _ => tracer_export::export_folded(trace, &selection, Weight::Cpu, &mut out, &mut warn),
         }?;
         out.flush()?;
         if stats.left_out > 0 {

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use indicatif::HumanBytes;
+use bytesize::ByteSize;
 use tempfile::TempDir;
 use tracer_capture::say;
 use tracer_query::Trace;
@@ -44,7 +44,7 @@ fn locate(path: &Path) -> Result<(PathBuf, Option<Mirror>)> {
     let shown = path.display().to_string();
     let mirror = Mirror::open(Store::open(url)?, move |bytes| {
         if bytes >= NOTABLE_BYTES {
-            say(&format!("fetching {} of {shown}", HumanBytes(bytes)));
+            say(&format!("fetching {:.2} of {shown}", ByteSize(bytes)));
         }
     })?;
     Ok((mirror.path(), Some(mirror)))

@@ -15,6 +15,7 @@ use tracer_capture::{Budget, Launched, Level, Options, say, waiter};
 use tracer_process::platform;
 use tracer_query::Trace;
 use tracer_remote::{Location, Spool};
+use tracer_report::Summary;
 
 use super::exit::{BAD_USAGE, conclude, fail};
 use super::export::{Ranks, parse_ranks};
@@ -219,7 +220,7 @@ fn summarise(options: &Options) -> Result<()> {
         options.output.exists(),
         "{shown} was moved or removed during the capture: if it was moved, the trace is whole there"
     );
-    let summary = Trace::open(&options.output).and_then(|trace| trace.summary());
+    let summary = Trace::open(&options.output).and_then(|trace| Summary::of(&trace));
     let summary = summary.with_context(|| format!("{shown} is stored, but has no summary"))?;
     let summary = match &options.store {
         Some(_) => summary.known_as(shown.into()),

@@ -38,7 +38,7 @@ pub fn run(
 ) -> Result<()> {
     let page = html.as_deref().map(|path| NewFile::check(path, "--html"));
     let page = page.transpose()?;
-    let report = open(trace)?.report()?;
+    let report = tracer_report::Report::of(&*open(trace)?)?;
 
     // The page comes first, as a closed pipe ends the command.
     if let Some(page) = page {
@@ -53,7 +53,7 @@ pub fn run(
     let mut out = BufWriter::new(io::stdout());
     match format {
         ReportFormat::Table => write!(out, "{}", report.text())?,
-        ReportFormat::Json => write!(out, "{}", report.json())?,
+        ReportFormat::Json => report.write_json(&mut out)?,
     }
     Ok(out.flush()?)
 }

@@ -113,7 +113,7 @@ impl Shell {
 
     fn query(&mut self, statement: &str) -> Result<()> {
         let (format, out) = (self.format.for_stdout(), &mut io::stdout());
-        (self.session).run(statement.trim(), format, out, Some(ctrl_c::was_pressed))
+        (self.session).run(statement.trim(), format, out, ctrl_c::was_pressed)
     }
 
     fn note(&mut self, outcome: Result<()>) -> Result<()> {

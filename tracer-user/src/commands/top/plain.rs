@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use tracer_capture::{Sight, Viewer};
-use tracer_query::GlancePage;
+use tracer_report::GlancePage;
 
 const KERNEL_COLUMNS: usize = 60;
 const MOST_KERNELS: usize = 5;

@@ -10,7 +10,8 @@ use ratatui::style::Stylize;
 use ratatui::text::Line;
 use ratatui::widgets::{Cell, Paragraph, Row, Table, Wrap};
 use tracer_capture::{Sight, Viewer};
-use tracer_query::{GlancePage, printable};
+use tracer_query::printable;
+use tracer_report::GlancePage;
 
 use super::terminal::{Input, Terminal};
 

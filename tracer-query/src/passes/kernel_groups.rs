@@ -1,0 +1,82 @@
+//! A rank's kernels, grouped by device, name, op and launch geometry.
+
+use anyhow::Result;
+use rustc_hash::FxHashMap;
+use tracer_store::Table;
+
+use super::names::Names;
+use super::op_tree::OpTree;
+use super::rank::Rank;
+use super::rows::{Layout, Rows};
+use crate::parts::known;
+
+pub(super) const GROUPS: Layout = Layout::table(
+    "kernel_groups",
+    "name op device grid_x grid_y grid_z block_x block_y block_z registers shared_memory
+              calls short_calls total_ns min_ns max_ns",
+);
+
+#[rustfmt::skip]
+const LAUNCH: [&str; 9] = [
+    "device", "grid_x", "grid_y", "grid_z", "block_x", "block_y", "block_z", "registers",
+    "shared_memory",
+];
+
+/// About what it costs the host to dispatch and launch a kernel.
+const SHORT_NS: i64 = 10_000;
+const UNKNOWN: i64 = i64::MIN;
+
+struct Runs {
+    calls: i64,
+    short_calls: i64,
+    total_ns: i64,
+    min_ns: i64,
+    max_ns: i64,
+}
+
+/// Also credits each kernel to its op in `tree`.
+pub(super) fn read(rank: &Rank, tree: &mut OpTree, names: &mut Names) -> Result<Rows> {
+    let mut groups = FxHashMap::default();
+    let wanted = [&LAUNCH[..], &["name", "op_name", "op_id", "dur_ns"]].concat();
+    rank.scan(Table::Kernels, &wanted, |columns| {
+        let launches = LAUNCH.map(|name| columns.integers(name));
+        let (ops, durations) = (columns.integers("op_id"), columns.integers("dur_ns"));
+        let (texts, inferred) = (columns.text("name"), columns.text("op_name"));
+        let (name_of, inferred_of) = (names.numbers(&texts), names.numbers(&inferred));
+        for row in 0..columns.len() {
+            let ns = durations.value(row);
+            let op = match tree.find(known(&ops, row)) {
+                Some(op) => {
+                    tree.add_work(op, ns);
+                    Some(tree.group(op).name)
+                }
+                None => inferred.has(row).then(|| inferred_of[inferred.key(row)]),
+            };
+            let mut launch = [UNKNOWN; LAUNCH.len()];
+            for at in 0..LAUNCH.len() {
+                launch[at] = known(&launches[at], row).unwrap_or(UNKNOWN);
+            }
+            let runs = groups.entry((name_of[texts.key(row)], op, launch));
+            let runs = runs.or_insert(Runs {
+                calls: 0,
+                short_calls: 0,
+                total_ns: 0,
+                min_ns: ns,
+                max_ns: ns,
+            });
+            runs.calls += 1;
+            runs.short_calls += i64::from(ns < SHORT_NS);
+            runs.total_ns += ns;
+            runs.min_ns = runs.min_ns.min(ns);
+            runs.max_ns = runs.max_ns.max(ns);
+        }
+    })?;
+    let mut rows = Rows::new(&GROUPS);
+    for ((name, op, launch), it) in groups {
+        rows.text(names.text(name))
+            .text(op.map(|op| names.text(op)))
+            .integers(launch.map(|value| (value != UNKNOWN).then_some(value)))
+            .integers([it.calls, it.short_calls, it.total_ns, it.min_ns, it.max_ns]);
+    }
+    Ok(rows)
+}

@@ -1,0 +1,69 @@
+//! Tables that are worked out by a pass over each rank's parts.
+//!
+//! In SQL these would be joins and windows over whole tables. A pass runs when a query first asks
+//! for its rows, on the ranks that the query's filters leave. It stops when the query does, and its
+//! results are kept for as long as the engine.
+
+mod busy_intervals;
+mod collectives;
+mod device;
+pub mod flames;
+mod host;
+mod host_times;
+mod idle;
+mod ids;
+mod intervals;
+mod kernel_groups;
+mod memory;
+mod names;
+mod op_tree;
+mod pace;
+mod pass;
+mod rank;
+mod rows;
+mod runner;
+mod sites;
+mod step_paces;
+pub mod step_parts;
+mod work;
+
+use std::sync::Arc;
+
+pub use self::collectives::clock_offsets;
+use self::runner::{Runner, Scope};
+use crate::lazy_table::LazyTable;
+use crate::parts::Snapshot;
+
+/// Every pass that SQL can read. A new one is added here.
+static PASSES: [Scope; 10] = [
+    Scope::EachRank(&device::PASS),
+    Scope::EachRank(&host::PASS),
+    Scope::EachRank(&memory::PASS),
+    Scope::EachRank(&step_paces::PASS),
+    Scope::EachRank(&idle::PIECES),
+    Scope::EachRank(&idle::TOTALS),
+    Scope::EachRank(&sites::PASS),
+    Scope::AllRanks(&collectives::EACH),
+    Scope::AllRanks(&collectives::TOTALS),
+    Scope::AllRanks(&collectives::HANGS),
+];
+
+/// Ranks are worked on by up to `threads` at once, as far as `memory` has room for them.
+pub(crate) fn tables(
+    trace: &Snapshot,
+    threads: usize,
+    memory: usize,
+) -> Vec<(&'static str, LazyTable)> {
+    let paces = Arc::default();
+    let runner = |scope| Runner {
+        trace: trace.clone(),
+        paces: Arc::clone(&paces),
+        scope,
+        threads,
+        memory,
+        kept: Default::default(),
+    };
+    let tables = PASSES.into_iter().map(runner).flat_map(Runner::tables);
+    let streamed = ("busy_intervals", busy_intervals::table(trace));
+    tables.chain([streamed]).collect()
+}

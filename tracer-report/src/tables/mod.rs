@@ -1,0 +1,8 @@
+//! The report's tables. The page shows all their columns, and the text some.
+
+mod ranks;
+mod system;
+mod table;
+mod work;
+
+pub(crate) use self::table::{Cell, Column, Table};
