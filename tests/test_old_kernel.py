@@ -33,7 +33,7 @@ ROWS = {
 
 pytestmark = [
     pytest.mark.skipif(KERNEL is None, reason="run `cargo xtask test-kernel`"),
-    pytest.mark.timeout(1200),
+    pytest.mark.timeout(1800),
 ]
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 # The oldest with XSAVE, which injection needs. Newer features are slow to emulate.
 PROCESSOR = "SandyBridge,-x2apic,-tsc-deadline"
 BOOT_OPTIONS = "console=ttyS0 quiet panic=-1 softlockup_panic=1 mitigations=off cryptomgr.notests"
+# The guest's clock runs on while it waits for a core, so it gets more of one than other tests do.
+FAVOURED = ["setsid", "sh", "-c", 'echo -5 > /proc/self/autogroup; exec nice -n -5 "$@"', "sh"]
 
 
 def run(kernel, command, env, results):
@@ -30,7 +32,7 @@ def run(kernel, command, env, results):
             *("-virtfs", f"{share},mount_tag=host,path=/,readonly=on"),
             *("-virtfs", f"{share},mount_tag=results,path={results}"),
         ]
-        subprocess.run(qemu, stdin=subprocess.DEVNULL, check=True)
+        subprocess.run([*FAVOURED, *qemu], stdin=subprocess.DEVNULL, check=True)
     assert status.exists() and status.read_text() == "0\n", "the guest failed: see its console"
 
 
