@@ -109,10 +109,12 @@ def test_without_a_terminal_it_prints_and_needs_no_writable_disk(gpu_job):
     assert 0.8 * rate < float(re.findall(r"Steps +([\d.]+) a second", done.stdout)[-1]) < 1.2 * rate
 
 
-def test_without_a_pid_or_a_terminal_it_lists_the_jobs(gpu_job, cpu_job, plain_job):
-    gpu_job.load("device.small")
-    cpu_job.load("loops.no_steps")
-    listed = dict(re.findall(r"^ *(\d+)  (.{13})", systrace.output("top"), re.MULTILINE))
+def test_without_a_pid_or_a_terminal_it_lists_the_jobs(plain_job):
+    # A forked job is listed as part of its parent.
+    with job.start(env=gpu.environment()) as gpu_job, job.start() as cpu_job:
+        gpu_job.load("device.small")
+        cpu_job.load("loops.no_steps")
+        listed = dict(re.findall(r"^ *(\d+)  (.{13})", systrace.output("top"), re.MULTILINE))
     uses = [listed[str(it.pid)].strip() for it in (gpu_job, cpu_job, plain_job)]
     assert uses == ["PyTorch, CUDA", "PyTorch", "CUDA"]
     assert str(os.getppid()) not in listed
