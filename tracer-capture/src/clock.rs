@@ -28,7 +28,7 @@ impl Clock {
     }
 
     /// How far the wall clock, which CUPTI reads, has been stepped since the start.
-    pub fn wall_step_ns(&self) -> i64 {
+    pub fn wall_jump_ns(&self) -> i64 {
         const NOISE_NS: i64 = 100_000;
         let step = measure_offset() - self.offset_ns;
         if step.abs() > NOISE_NS { step } else { 0 }

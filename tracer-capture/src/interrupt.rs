@@ -77,7 +77,7 @@ impl Interrupt {
     }
 }
 
-/// The keeper's way to end the capture. It never counts as a second signal.
+/// The waiter's way to end the capture. It never counts as a second signal.
 pub fn end_signal() -> i32 {
     libc::SIGRTMIN()
 }

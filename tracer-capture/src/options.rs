@@ -58,8 +58,6 @@ pub struct Options {
     pub baseline: Option<Duration>,
     /// Whether the sidecar may enter the job.
     pub inject: bool,
-    /// Attach as on a kernel without `uprobe_multi`.
-    pub single_links: bool,
 }
 
 impl Options {
@@ -123,7 +121,6 @@ impl Default for Options {
             keep: None,
             baseline: None,
             inject: true,
-            single_links: false,
         }
     }
 }

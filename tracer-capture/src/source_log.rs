@@ -15,7 +15,8 @@ pub struct Gpu {
     pub uuid: [u8; 16],
 }
 
-pub struct Ledger {
+/// What every source writes to: its events go to `recorder`, and its state through the methods.
+pub struct SourceLog {
     pub recorder: Recorder,
     pub console: Console,
     pub clock: Clock,
@@ -28,7 +29,7 @@ pub struct Ledger {
     said: Vec<String>,
 }
 
-impl Ledger {
+impl SourceLog {
     pub fn new(recorder: Recorder, console: Console) -> Self {
         Self {
             recorder,

@@ -16,15 +16,15 @@ use crate::controller::Mode;
 use crate::interrupt::Interrupt;
 use crate::options::{Level, Options};
 use crate::ranks::output::{Claim, Output};
-use crate::ranks::status::{Standing, decide};
+use crate::ranks::status::{RankStatus, decide};
 use crate::ranks::tree::Tree;
 use crate::session::Session;
-use crate::session::mailbox::Seat;
-use crate::session::thread::{Start, arrive, load_probes, open_ledger};
+use crate::session::mailbox::Mailbox;
+use crate::session::thread::{Start, arrive, load_probes, open_log};
 use crate::session::viewer::Viewer;
 use crate::sidecar::{NVTX_VARIABLE, Sidecar};
 use crate::sources::device::Device;
-use crate::sources::host::Server;
+use crate::sources::host::OpsProvider;
 use crate::{ranks, waiter};
 
 /// Captures running processes, or the ranks that they have launched. Returns whether there is a
@@ -44,7 +44,7 @@ pub fn attach(pids: &[u32], options: &Options) -> Result<bool> {
     if has_ranks && found.is_empty() {
         return Ok(false);
     }
-    let own_rank = |it: &Standing| it.number().filter(|_| matches!(it, Standing::Rank(_)));
+    let own_rank = |it: &RankStatus| it.number().filter(|_| matches!(it, RankStatus::Rank(_)));
     let claim = match has_ranks {
         true => Claim::Attach(found.iter().map(own_rank).collect()),
         false => Claim::Launch {
@@ -84,16 +84,16 @@ pub fn watch(pid: u32, options: &Options, viewer: &mut dyn Viewer) -> Result<()>
     if job.is_launcher() || !job.libraries()?.iter().any(|it| it.kind.is_traceable()) {
         return Err(nothing_to_trace(&job));
     }
-    let ledger = open_ledger(Recorder::live(), options, Console::new(true));
+    let log = open_log(Recorder::live(), options, Console::new(true));
     let probes = load_probes(options)?;
     let why_no_probes = probes.as_ref().err().map(|error| format!("{error:#}"));
     let session = Session::new(
         Arc::clone(&job),
         options,
-        ledger,
+        log,
         probes,
         None,
-        Seat::default(),
+        Mailbox::default(),
     );
     let (mut session, libraries) = arrive(session, &job, &why_no_probes, &interrupt)?;
     let shown = session.record(Some(libraries), &interrupt, Some(viewer));
@@ -165,8 +165,8 @@ fn spawn(
     options: &Options,
     has_probes: Option<bool>,
 ) -> Result<(Child, Option<Start>)> {
-    let server = has_probes.map_or(Server::Nobody, |it| Server::choose(options, it));
-    let orders = server.orders(Mode::ALL, options.level);
+    let provider = has_probes.map_or(OpsProvider::Nobody, |it| OpsProvider::choose(options, it));
+    let orders = provider.orders(Mode::ALL, options.level);
     let detail = options.detail(has_probes == Some(true));
     let has_nvtx_tool = setting(command, NVTX_VARIABLE).is_some();
     let injects = options.inject && has_probes.is_some();

@@ -21,18 +21,18 @@ use nix::unistd::{ForkResult, Pid, fork};
 use crate::console::say;
 use crate::interrupt::{end_signal, is_ignored};
 
-/// A supervisor knows only the keeper's pid, and the job may want to checkpoint.
+/// A supervisor knows only the waiter's pid, and the job may want to checkpoint.
 const FOR_THE_JOB: [Signal; 3] = [SIGTERM, SIGUSR1, SIGUSR2];
 const FOR_THE_TRACER: [Signal; 3] = [SIGINT, SIGTERM, SIGHUP];
 
-static TO_KEEPER: OnceLock<PipeWriter> = OnceLock::new();
+static TO_WAITER: OnceLock<PipeWriter> = OnceLock::new();
 
-/// Returns `None` in the tracer, and in the keeper the status to exit with once all is over.
+/// Returns `None` in the tracer, and in the waiter the status to exit with once all is over.
 ///
 /// # Safety
 /// The process must have one thread.
 pub unsafe fn split() -> Result<Option<u8>> {
-    let (from_job, to_keeper) = io::pipe()?;
+    let (from_job, to_waiter) = io::pipe()?;
     fcntl(&from_job, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
     let awaited = (FOR_THE_JOB.into_iter().chain(FOR_THE_TRACER))
         .filter(|&it| it != SIGHUP || !is_ignored(it as i32))
@@ -43,25 +43,25 @@ pub unsafe fn split() -> Result<Option<u8>> {
     // SAFETY: no handler is set, and there is no other thread.
     let forked = unsafe { signal(SIGCHLD, SigHandler::SigDfl).and_then(|_| fork())? };
     let ForkResult::Parent { child: tracer } = forked else {
-        TO_KEEPER.get_or_init(|| to_keeper);
+        TO_WAITER.get_or_init(|| to_waiter);
         usual_mask.thread_set_mask()?;
         return Ok(None);
     };
     // So that `pkill systrace` spares it.
     let _ = prctl::set_name(c"job-keeper");
-    let keeper = Keeper {
+    let waiter = Waiter {
         tracer,
         from_job,
         job: None,
         tracer_status: None,
         job_status: None,
     };
-    keeper.wait(awaited).map(Some)
+    waiter.wait(awaited).map(Some)
 }
 
-/// Has the job tell the keeper of itself, and the tracer end if the keeper is killed.
+/// Has the job tell the waiter of itself, and the tracer end if the waiter is killed.
 pub fn entrust(command: &mut Command) {
-    let Some(mut pipe) = TO_KEEPER.get() else {
+    let Some(mut pipe) = TO_WAITER.get() else {
         return;
     };
     let _ = prctl::set_pdeathsig(SIGKILL);
@@ -75,7 +75,7 @@ pub fn status_code(status: ExitStatus) -> u8 {
     status.code().or(by_signal).unwrap_or(0) as u8
 }
 
-struct Keeper {
+struct Waiter {
     tracer: Pid,
     from_job: PipeReader,
     job: Option<Pid>,
@@ -84,7 +84,7 @@ struct Keeper {
     job_status: Option<ExitStatus>,
 }
 
-impl Keeper {
+impl Waiter {
     fn wait(mut self, awaited: SigSet) -> Result<u8> {
         let (mut is_ending, mut has_said) = (false, false);
         loop {
@@ -126,7 +126,7 @@ impl Keeper {
         self.job
     }
 
-    /// The job's orphans come to the keeper too.
+    /// The job's orphans come to the waiter too.
     fn reap(&mut self) {
         let mut status = 0;
         // SAFETY: the pointer is to a live integer.

@@ -84,4 +84,49 @@ mod tests {
             assert!(parse(line).is_err(), "{line}");
         }
     }
+
+    #[test]
+    fn a_bad_or_conflicting_option_is_refused_with_its_cause() {
+        let refusal = |options: &str| {
+            let line = format!("systrace --pid 7 -o t {options}");
+            let refusal = match Cli::try_parse_from(line.split(' ')).map(Cli::into_command) {
+                Ok(Command::Record(record)) => record.options().err().map(String::from),
+                parsed => parsed.err().map(|error| error.to_string()),
+            };
+            let refusal = refusal.unwrap_or_default();
+            // That would be the answer to an option that does not exist.
+            assert!(!refusal.contains("unexpected argument"), "{options}");
+            refusal
+        };
+        for (options, cause) in [
+            ("--steps=15-10", "15-10"),
+            ("--steps=10-15,12-20", "overlap"),
+            ("--steps=ten", "ten"),
+            ("--steps=1.5-3", "1.5"),
+            ("--steps=10s-20s", "10s"),
+            ("--durations=2m-70s", "2m"),
+            ("--durations=30-70,1m-80s", "overlap"),
+            ("--durations=soon-later", "soon"),
+            ("--schedule=wait=1,warmup=1,active=0", "active"),
+            ("--schedule=wait=1,warmup=1,active=2,nap=3", "nap"),
+            ("--schedule=wait=-1,warmup=1,active=2", "-1"),
+            ("--steps=1-2 --durations=3-4", "--durations"),
+            ("--steps=1-2 --schedule=active=2", "--schedule"),
+            ("--level=minimal --shapes", "--shapes"),
+            ("--level=minimal --memory", "--memory"),
+            ("--level=minimal --stacks", "--stacks"),
+            ("--level=full --no-inject", "--no-inject"),
+            ("--shapes --ops=ebpf", "--ops ebpf"),
+            ("--budget=0%", "0%"),
+            ("--budget=plenty", "plenty"),
+            ("--max-size=huge", "huge"),
+            ("--keep=forever", "forever"),
+        ] {
+            assert!(refusal(options).contains(cause), "{options}");
+        }
+        for time in ["soon", "0s", "-5s", "10parsecs", "1e999s"] {
+            let refusal = refusal(&format!("--duration={time}"));
+            assert!(refusal.contains(time) && refusal.contains("such as 10s"));
+        }
+    }
 }

@@ -66,7 +66,7 @@ struct Rank {
 }
 
 /// One rank's part in a budget, until it is dropped.
-pub struct Member<'a> {
+pub struct RankBudget<'a> {
     budget: &'a Budget,
     id: u64,
 }
@@ -81,7 +81,7 @@ impl Budget {
     }
 
     /// A newcomer gets a burst at once and on credit, so that its costs are known.
-    pub(crate) fn join(&self, now_ns: i64) -> Member<'_> {
+    pub(crate) fn join(&self, now_ns: i64) -> RankBudget<'_> {
         let mut account = self.account();
         if account.ranks.is_empty() {
             account.now_ns = now_ns;
@@ -91,7 +91,7 @@ impl Budget {
         let earlier_ns = account.spent_ns;
         account.ranks.entry(id).or_default().earlier_ns = earlier_ns;
         account.burst_ns = Some(FIRST_BURST_NS);
-        Member { budget: self, id }
+        RankBudget { budget: self, id }
     }
 
     fn account(&self) -> MutexGuard<'_, Account> {
@@ -99,7 +99,7 @@ impl Budget {
     }
 }
 
-impl Member<'_> {
+impl RankBudget<'_> {
     /// What is to be on and, once a burst has shown it, why.
     pub fn mode(&self, now_ns: i64, costs: Costs) -> (Mode, Option<Plan>) {
         let mut account = self.budget.account();
@@ -112,7 +112,7 @@ impl Member<'_> {
     }
 }
 
-impl Drop for Member<'_> {
+impl Drop for RankBudget<'_> {
     fn drop(&mut self) {
         self.budget.account().ranks.remove(&self.id);
     }

@@ -5,7 +5,7 @@ mod meter;
 pub mod stopwatch;
 mod timetable;
 
-pub use self::budget::{Budget, Member, Plan};
+pub use self::budget::{Budget, Plan, RankBudget};
 pub use self::meter::{Meter, Status, Usage};
 pub use self::timetable::Timetable;
 
@@ -34,5 +34,5 @@ impl Mode {
 pub enum Pace<'a> {
     Steady,
     Windows(Timetable),
-    Budget(Member<'a>, Meter),
+    Budget(RankBudget<'a>, Meter),
 }

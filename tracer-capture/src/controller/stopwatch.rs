@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use statrs::distribution::{ContinuousCDF, StudentsT};
 use tracer_store::InflationRow;
 use tracer_store::rows::{StepRow, StepSource};
 
@@ -18,8 +19,8 @@ const TOLERANCE: f64 = 0.03;
 const REVIEW_NS: i64 = 250_000_000;
 const MAX_STRETCHES: usize = 64;
 const MAX_KEPT: usize = 1 << 16;
-/// Student's t for 95%, by degrees of freedom. The last stands for any more.
-const T_95: [f64; 10] = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23];
+/// Blocks of steps are not quite independent, so more of them count as no more than this.
+const MOST_FREEDOM: usize = 10;
 
 /// A share of the baseline's step time, with the reach of its 95% interval.
 #[derive(Clone, Copy, Debug)]
@@ -61,14 +62,16 @@ impl Series {
 
     /// How far the mean of `length` steps in a row strays, at 95% and as a share of the mean.
     fn wander(&self, length: usize) -> Option<f64> {
+        // Only here, as its `min` and `max` would clash with `Ord`'s.
+        use statrs::statistics::Statistics;
+
         let blocks = self.kept.chunks_exact(length);
         let means: Vec<f64> = blocks
             .map(|it| it.iter().sum::<f64>() / length as f64)
             .collect();
         let freedom = means.len().checked_sub(1).filter(|&freedom| freedom >= 2)?;
-        let mean = means.iter().sum::<f64>() / means.len() as f64;
-        let variance = means.iter().map(|it| (it - mean).powi(2)).sum::<f64>() / freedom as f64;
-        Some(T_95[freedom.min(T_95.len()) - 1] * variance.sqrt() / mean)
+        let t = StudentsT::new(0.0, 1.0, Ord::min(freedom, MOST_FREEDOM) as f64).ok()?;
+        Some(t.inverse_cdf(0.975) * means.iter().std_dev() / means.mean())
     }
 
     /// The mean's uncertainty in nanoseconds. Steps are not independent on a machine that drifts,

@@ -34,7 +34,7 @@ pub fn probes() -> (Outcome, Outcome) {
             fix,
         )
     };
-    let probes = match Probes::load(false) {
+    let probes = match Probes::load() {
         Ok(probes) => probes,
         Err(error) if error.to_string().contains(NEEDS_ROOT) => {
             let kernel = Outcome::skipped(format!("{linux}: {NEEDS_RIGHTS}"));

@@ -9,25 +9,25 @@ use std::sync::Arc;
 use tracer_process::job::Job;
 
 use crate::options::Options;
-use crate::source_log::Ledger;
+use crate::source_log::SourceLog;
 
-/// One such source. It never fails a capture: it tells the ledger when it is live, and why not.
+/// One such source. It never fails a capture: it tells the log when it is live, and why not.
 pub trait Monitor {
     /// Follows the operators as they are switched on and off. Once off, it has handed over all that
     /// it saw, and takes none of the job's time.
-    fn switch(&mut self, is_on: bool, ledger: &mut Ledger);
+    fn switch(&mut self, is_on: bool, log: &mut SourceLog);
 
     /// Hands over what it has seen. This comes about every 10 ms, and holds up the other sources.
-    fn poll(&mut self, ledger: &mut Ledger);
+    fn poll(&mut self, log: &mut SourceLog);
 
     /// The window has closed.
-    fn finish(&mut self, ledger: &mut Ledger) {
-        self.switch(false, ledger);
+    fn finish(&mut self, log: &mut SourceLog) {
+        self.switch(false, log);
     }
 }
 
 /// Each starts when it is first switched on, or says why it cannot.
-type Start = fn(&Arc<Job>, &mut Ledger) -> Option<Box<dyn Monitor>>;
+type Start = fn(&Arc<Job>, &mut SourceLog) -> Option<Box<dyn Monitor>>;
 
 pub struct Monitors {
     job: Arc<Job>,
@@ -53,23 +53,23 @@ impl Monitors {
     }
 
     /// Returns whether that is a change.
-    pub fn switch(&mut self, is_on: bool, ledger: &mut Ledger) -> bool {
+    pub fn switch(&mut self, is_on: bool, log: &mut SourceLog) -> bool {
         if std::mem::replace(&mut self.is_on, is_on) == is_on {
             return false;
         }
         let started = self.unstarted.drain(..);
         self.all
-            .extend(started.filter_map(|start| start(&self.job, ledger)));
-        self.all.iter_mut().for_each(|it| it.switch(is_on, ledger));
+            .extend(started.filter_map(|start| start(&self.job, log)));
+        self.all.iter_mut().for_each(|it| it.switch(is_on, log));
         true
     }
 
-    pub fn poll(&mut self, ledger: &mut Ledger) {
-        self.all.iter_mut().for_each(|it| it.poll(ledger));
+    pub fn poll(&mut self, log: &mut SourceLog) {
+        self.all.iter_mut().for_each(|it| it.poll(log));
     }
 
-    pub fn finish(&mut self, ledger: &mut Ledger) {
+    pub fn finish(&mut self, log: &mut SourceLog) {
         self.unstarted.clear();
-        self.all.drain(..).for_each(|mut it| it.finish(ledger));
+        self.all.drain(..).for_each(|mut it| it.finish(log));
     }
 }

@@ -90,9 +90,9 @@ pub struct Probes {
 }
 
 impl Probes {
-    pub fn load(force_single_links: bool) -> Result<Self> {
+    pub fn load() -> Result<Self> {
         Ok(Self {
-            program: Program::load(force_single_links)?,
+            program: Program::load()?,
             frames: Frames::default(),
             collectives: Collectives::default(),
             groups: Groups::default(),
@@ -259,7 +259,7 @@ impl Probes {
         self.groups.arrange(&mut self.program, self.pid, is_wanted)
     }
 
-    /// To be repeated. Relieves the job's new children of the breakpoints that they have inherited.
+    /// To be repeated. Clears from the job's new children the breakpoints that they have inherited.
     pub fn spare_children(&mut self, job: &Job, now_ns: i64) {
         let is_due = now_ns - self.searched_ns >= FORK_SEARCH_NS;
         if is_due && self.groups.is_attached() && !self.groups.is_sweeping() {

@@ -43,8 +43,8 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn load(force_single_links: bool) -> Result<Self> {
-        let program = Self::try_load(force_single_links).map_err(|error| {
+    pub fn load() -> Result<Self> {
+        let program = Self::try_load().map_err(|error| {
             if ring::lacks_rights(&error) {
                 anyhow!("no permission to load eBPF programs: {NEEDS_ROOT}")
             } else {
@@ -57,7 +57,7 @@ impl Program {
         Ok(program)
     }
 
-    fn try_load(force_single_links: bool) -> Result<Self> {
+    fn try_load() -> Result<Self> {
         let mut ebpf = EbpfLoader::new().btf(None).load(OBJECT)?;
         let map_fds = ebpf.maps().filter_map(|(name, map)| match map {
             Map::Array(data) | Map::LruHashMap(data) | Map::RingBuf(data) => {
@@ -66,9 +66,7 @@ impl Program {
             _ => None,
         });
         let multi = MultiProgram::load(OBJECT, PROGRAM, &map_fds.collect::<Vec<_>>());
-        let multi = multi
-            .ok()
-            .filter(|it| !force_single_links && it.is_usable());
+        let multi = multi.ok().filter(MultiProgram::is_usable);
         if multi.is_none() {
             single_program(&mut ebpf)?.load()?;
         }

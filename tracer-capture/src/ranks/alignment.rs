@@ -9,7 +9,7 @@ const SETTLING_STEPS: usize = 16;
 const PATIENCE_STEPS: usize = 4;
 
 #[derive(Clone, Default)]
-pub struct Follower {
+pub struct Numbering {
     /// By the numbers that its steps have without a shift.
     pub track: Track,
     /// Whether it was at work before the capture, so that its own count means nothing.
@@ -24,17 +24,17 @@ pub struct Follower {
 
 /// Sets the shifts of those that are not settled. `foreign` has the tracks of the trace's other
 /// captures, each with whether it is on this host's clock.
-pub fn align(all: &mut [&mut Follower], foreign: &[(Track, bool)], now_ns: i64) {
-    let has_step = |it: &Follower| it.track.starts.len() > 1;
+pub fn align(all: &mut [&mut Numbering], foreign: &[(Track, bool)], now_ns: i64) {
+    let has_step = |it: &Numbering| it.track.starts.len() > 1;
     let leaders = all.iter().filter(|it| has_step(it));
     let Some(leader) = leaders
         .min_by_key(|it| !it.is_settled)
-        .map(|it| Follower::clone(it))
+        .map(|it| Numbering::clone(it))
     else {
         return;
     };
     // A worker that we saw start counts rightly, unless its collectives prove otherwise.
-    let shift_to = |it: &Follower, other: &Track, shares_clock| {
+    let shift_to = |it: &Numbering, other: &Track, shares_clock| {
         let shift = it.track.shift_to(other, shares_clock);
         Some(
             shift
@@ -80,7 +80,7 @@ mod tests {
     const STEP_NS: i64 = 100_000_000;
 
     /// One that has seen these of the job's steps.
-    fn follower(steps: Range<u32>, was_running: bool) -> Follower {
+    fn numbering(steps: Range<u32>, was_running: bool) -> Numbering {
         let time_ns = |step: u32| i64::from(step) * STEP_NS;
         let mut track = Track {
             since_ns: time_ns(steps.start),
@@ -90,15 +90,15 @@ mod tests {
             track.starts.note(own, time_ns(step));
             track.meetings.note(own, time_ns(step + 1) - 1);
         }
-        Follower {
+        Numbering {
             track,
             was_running,
-            ..Follower::default()
+            ..Numbering::default()
         }
     }
 
     fn shifts<const N: usize>(
-        mut all: [Follower; N],
+        mut all: [Numbering; N],
         foreign: &[(Track, bool)],
     ) -> [Option<i64>; N] {
         align(&mut all.each_mut(), foreign, 20 * STEP_NS);
@@ -107,23 +107,23 @@ mod tests {
 
     #[test]
     fn ranks_that_were_running_start_at_the_first_step_that_all_saw() {
-        let all = [10, 11, 10].map(|first| follower(first..20, true));
+        let all = [10, 11, 10].map(|first| numbering(first..20, true));
         assert_eq!(shifts(all, &[]), [-1, 0, -1].map(Some));
-        let slow = [follower(10..12, true), follower(11..11, true)];
+        let slow = [numbering(10..12, true), numbering(11..11, true)];
         assert_eq!(shifts(slow, &[]), [None; 2]);
     }
 
     #[test]
     fn a_worker_that_was_found_late_counts_from_the_jobs_first_step() {
-        let all = [3, 0].map(|first| follower(first..20, false));
+        let all = [3, 0].map(|first| numbering(first..20, false));
         assert_eq!(shifts(all, &[]), [3, 0].map(Some));
     }
 
     #[test]
     fn a_later_capture_takes_the_numbers_of_an_earlier_one() {
         for was_running in [true, false] {
-            let all = || [12, 13].map(|first| follower(first..20, was_running));
-            let with = |steps| shifts(all(), &[(follower(steps, true).track, true)]);
+            let all = || [12, 13].map(|first| numbering(first..20, was_running));
+            let with = |steps| shifts(all(), &[(numbering(steps, true).track, true)]);
             assert_eq!(with(5..18), [7, 8].map(Some));
             assert_eq!(with(14..18), shifts(all(), &[]));
         }

@@ -18,17 +18,17 @@ use tracer_process::job::{Hint, Job};
 use tracer_store::Process;
 use tracer_store::writer::Attempt;
 
-use self::alignment::Follower;
+use self::alignment::Numbering;
 use self::output::Output;
-use self::status::{Seen, Standing};
-use self::step_sharing::Stepping;
+use self::status::{RankStatus, Seen};
+use self::step_sharing::StepSharing;
 use self::tree::Tree;
 use crate::console::say;
 use crate::interrupt::Interrupt;
 use crate::options::Options;
 use crate::probes::Probes;
-use crate::session::mailbox::{Orders, Seat, Work};
-use crate::session::thread::{Assignment, Outcome, Start};
+use crate::session::mailbox::{Instructions, Mailbox, Work};
+use crate::session::thread::{Outcome, SessionSetup, Start};
 
 const POLL: Duration = Duration::from_millis(10);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -39,15 +39,16 @@ const LATE_LIMIT: Duration = Duration::from_secs(60);
 /// For how long a process that `--ranks` leaves out may still turn out to be a launcher.
 const DOUBT: Duration = Duration::from_secs(30);
 
-struct Member<'scope> {
+/// The coordinator's end of a session that runs.
+struct SessionHandle<'scope> {
     job: Arc<Job>,
     /// As of the last look that found it.
     seen: Seen,
-    standing: Standing,
+    status: RankStatus,
     /// Set for the command that we started, until it has loaded libtorch or CUDA.
     is_presumed: bool,
-    seat: Seat,
-    follower: Follower,
+    mailbox: Mailbox,
+    numbering: Numbering,
     started: Instant,
     /// Since when its rank has seemed to be another capture's.
     contested: Option<Instant>,
@@ -55,10 +56,10 @@ struct Member<'scope> {
     thread: ScopedJoinHandle<'scope, Result<Outcome>>,
 }
 
-impl Member<'_> {
+impl SessionHandle<'_> {
     fn dismiss(&self) {
         self.interrupt.dismiss();
-        self.seat.notes().orders.is_refused = true;
+        self.mailbox.messages().instructions.is_refused = true;
     }
 }
 
@@ -69,7 +70,7 @@ struct Recorded {
     is_over: bool,
 }
 
-struct Crew<'scope, 'env> {
+struct Coordinator<'scope, 'env> {
     scope: &'scope Scope<'scope, 'env>,
     options: &'env Options,
     interrupt: &'env Interrupt,
@@ -77,8 +78,8 @@ struct Crew<'scope, 'env> {
     output: Output<'env>,
     /// Loaded before the job was touched, for whoever comes first.
     probes: Option<Result<Probes>>,
-    members: Vec<Member<'scope>>,
-    stepping: Stepping,
+    sessions: Vec<SessionHandle<'scope>>,
+    sharing: StepSharing,
     recorded: BTreeMap<u32, Recorded>,
     /// The processes that have had a session, each with whether it was a rank's.
     tried: BTreeMap<u32, bool>,
@@ -108,15 +109,15 @@ pub fn record<'a>(
     output: Output<'a>,
 ) -> Result<bool> {
     thread::scope(|scope| {
-        let mut crew = Crew {
+        let mut coordinator = Coordinator {
             scope,
             options,
             interrupt,
             tree,
             output,
             probes: Some(probes),
-            members: Vec::new(),
-            stepping: Stepping::default(),
+            sessions: Vec::new(),
+            sharing: StepSharing::default(),
             recorded: BTreeMap::new(),
             tried: BTreeMap::new(),
             warned: BTreeSet::new(),
@@ -129,21 +130,21 @@ pub fn record<'a>(
             failure: None,
         };
         match start {
-            Some(Start::Running) => crew.arrange(true),
-            Some(start) => crew.presume(start),
+            Some(Start::Running) => coordinator.arrange(true),
+            Some(start) => coordinator.presume(start),
             None => {}
         }
-        crew.follow();
-        crew.conclude()
+        coordinator.follow();
+        coordinator.conclude()
     })
 }
 
-impl Crew<'_, '_> {
+impl Coordinator<'_, '_> {
     fn follow(&mut self) {
         let (mut looked, mut idle_since, mut done_since) = (Instant::now(), None, None);
         loop {
             self.collect();
-            let has_ranks = self.members.iter().any(|it| it.standing.number().is_some());
+            let has_ranks = self.sessions.iter().any(|it| it.status.number().is_some());
             let since =
                 |since: Option<_>, holds: bool| holds.then(|| since.unwrap_or_else(Instant::now));
             idle_since = since(
@@ -154,15 +155,15 @@ impl Crew<'_, '_> {
             let is_over = self.is_over()
                 || idle_since.is_some_and(|it| it.elapsed() > DOUBT)
                 || done_since.is_some_and(|it| !self.awaits(it));
-            if is_over && self.members.is_empty() {
+            if is_over && self.sessions.is_empty() {
                 return;
             }
             if is_over && !self.is_over() {
-                self.members.iter().for_each(Member::dismiss);
+                self.sessions.iter().for_each(SessionHandle::dismiss);
             } else {
                 let is_calm = has_ranks
                     && self
-                        .members
+                        .sessions
                         .iter()
                         .all(|it| it.seen.work == Work::StepsOrKernels);
                 if looked.elapsed() >= if is_calm { CALM_LOOK_EVERY } else { LOOK_EVERY } {
@@ -172,8 +173,8 @@ impl Crew<'_, '_> {
                 self.arrange(false);
             }
             let stayed = self
-                .keep_in_step()
-                .and_then(|()| self.output.membership.stay());
+                .align_steps()
+                .and_then(|()| self.output.registration.stay());
             if let Err(error) = stayed {
                 self.failure.get_or_insert(error.into());
             }
@@ -193,16 +194,16 @@ impl Crew<'_, '_> {
                 && self.options.selects(it.number)
                 && !self.recorded.contains_key(&it.number)
         };
-        let may_be_one = |it: &Member<'_>| {
+        let may_be_one = |it: &SessionHandle<'_>| {
             matches!(
-                it.standing,
-                Standing::Trial {
+                it.status,
+                RankStatus::Trial {
                     needs: Work::Operators,
                     ..
                 }
             ) && !it.seen.is_asleep
         };
-        (self.tree.starting.iter().any(|it| is_due(&it)) || self.members.iter().any(may_be_one))
+        (self.tree.starting.iter().any(|it| is_due(&it)) || self.sessions.iter().any(may_be_one))
             && since.elapsed() < LATE_LIMIT
     }
 
@@ -220,7 +221,7 @@ impl Crew<'_, '_> {
             }
         }
         if !self.recorded.is_empty() {
-            return Ok(self.output.membership.finish().map(|()| true)?);
+            return Ok(self.output.registration.finish().map(|()| true)?);
         }
         let is_guest = self.output.is_guest;
         self.output.withdraw();
@@ -247,14 +248,14 @@ impl Crew<'_, '_> {
             hint,
             ..Seen::default()
         };
-        let standing = hint.map_or(Standing::Guess(0), Standing::Rank);
-        self.start(root, (seen, standing), start);
+        let status = hint.map_or(RankStatus::Guess(0), RankStatus::Rank);
+        self.start(root, (seen, status), start);
     }
 
-    fn start(&mut self, job: Arc<Job>, (seen, standing): (Seen, Standing), start: Start) {
+    fn start(&mut self, job: Arc<Job>, (seen, status): (Seen, RankStatus), start: Start) {
         let pid = job.pid();
         let is_sole_root = seen.is_given && self.tree.roots.len() == 1;
-        if matches!(standing, Standing::Rank(_)) && !seen.is_given {
+        if matches!(status, RankStatus::Rank(_)) && !seen.is_given {
             self.variable = self.variable.or(job.hint().map(|it| it.variable));
         }
         let process = Process {
@@ -265,41 +266,41 @@ impl Crew<'_, '_> {
             tool: "systrace",
             level: self.options.level.name(),
         };
-        let membership = &self.output.membership;
+        let registration = &self.output.registration;
         let was_running = matches!(start, Start::Running);
-        let is_aligned = was_running && matches!(standing, Standing::Rank(_));
-        let seat = Seat::new(Orders {
-            place: standing.number().and_then(|it| self.free_place(it, None)),
+        let is_aligned = was_running && matches!(status, RankStatus::Rank(_));
+        let mailbox = Mailbox::new(Instructions {
+            place: status.number().and_then(|it| self.free_place(it, None)),
             shift: Some(0).filter(|_| !is_aligned),
             must_wait: was_running,
-            ..Orders::default()
+            ..Instructions::default()
         });
-        let assignment = Assignment {
+        let setup = SessionSetup {
             job: Arc::clone(&job),
             recorder: Recorder::aside(
-                Arc::clone(&membership.trace),
+                Arc::clone(&registration.trace),
                 process,
-                membership.tag.clone(),
+                registration.tag.clone(),
             ),
             is_sole_root,
             probes: self.probes.take(),
             interrupt: self.interrupt.for_one_session(),
-            seat: seat.clone(),
+            mailbox: mailbox.clone(),
         };
-        let (options, interrupt) = (self.options, assignment.interrupt.clone());
-        self.members.push(Member {
+        let (options, interrupt) = (self.options, setup.interrupt.clone());
+        self.sessions.push(SessionHandle {
             is_presumed: matches!(start, Start::Launched(..)),
-            follower: Follower {
+            numbering: Numbering {
                 was_running,
-                ..Follower::default()
+                ..Numbering::default()
             },
-            thread: self.scope.spawn(move || assignment.run(start, options)),
+            thread: self.scope.spawn(move || setup.run(start, options)),
             started: Instant::now(),
             contested: None,
             job,
             seen,
-            standing,
-            seat,
+            status,
+            mailbox,
             interrupt,
         });
     }
@@ -307,18 +308,18 @@ impl Crew<'_, '_> {
     /// Takes in the outcomes of the sessions that have ended.
     fn collect(&mut self) {
         let ended: Vec<_> = self
-            .members
+            .sessions
             .extract_if(.., |it| it.thread.is_finished())
             .collect();
-        for member in ended {
-            let (pid, number) = (member.job.pid(), member.standing.number());
+        for session in ended {
+            let (pid, number) = (session.job.pid(), session.status.number());
             let is_alone =
-                self.members.is_empty() && member.seen.is_given && self.tree.roots.len() == 1;
+                self.sessions.is_empty() && session.seen.is_given && self.tree.roots.len() == 1;
             let who = number.map_or(format!("process {pid}"), |it| format!("rank {it}"));
-            let outcome = member.thread.join();
+            let outcome = session.thread.join();
             let outcome = outcome.unwrap_or_else(|_| Err(anyhow!("{who}'s capture failed")));
-            let orders = member.seat.notes().orders.clone();
-            let is_spent = !orders.must_end && !matches!(outcome, Ok(Outcome::Dismissed));
+            let instructions = session.mailbox.messages().instructions.clone();
+            let is_spent = !instructions.must_end && !matches!(outcome, Ok(Outcome::Dismissed));
             self.tried.insert(pid, number.is_some() && is_spent);
             match outcome {
                 Ok(Outcome::Recorded {
@@ -326,21 +327,21 @@ impl Crew<'_, '_> {
                     mut next,
                     has_exited,
                 }) => {
-                    let is_own = matches!(member.standing, Standing::Rank(_));
+                    let is_own = matches!(session.status, RankStatus::Rank(_));
                     let runs_on = !has_exited && is_spent;
-                    let is_over = runs_on && (is_own || member.seen.work > Work::Little);
+                    let is_over = runs_on && (is_own || session.seen.work > Work::Little);
                     self.is_done |= runs_on;
-                    if member.seat.notes().work < Work::StepsOrKernels {
-                        next.first_step = orders.place.map_or(0, |it| it.attempt.first_step);
+                    if session.mailbox.messages().work < Work::StepsOrKernels {
+                        next.first_step = instructions.place.map_or(0, |it| it.attempt.first_step);
                     }
                     if !is_own && has_exited {
                         self.prologue_steps = self.prologue_steps.max(next.first_step);
                     }
                     self.recorded.insert(rank, Recorded { next, is_over });
-                    self.stepping.keep(member.follower);
+                    self.sharing.keep(session.numbering);
                 }
                 Ok(Outcome::Nothing(reason)) if number.is_some() => {
-                    self.is_done |= !member.job.has_exited();
+                    self.is_done |= !session.job.has_exited();
                     if !is_alone {
                         say(&format!("warning: {who} is not in the trace: {reason:#}"));
                     }
@@ -348,7 +349,7 @@ impl Crew<'_, '_> {
                 }
                 Ok(Outcome::Nothing(_) | Outcome::Dismissed) => {}
                 Err(error) => {
-                    if !self.members.is_empty() {
+                    if !self.sessions.is_empty() {
                         say(&format!(
                             "error: {who}'s capture has failed, and the others go on: {error:#}"
                         ));

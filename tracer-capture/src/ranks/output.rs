@@ -40,7 +40,7 @@ pub struct ForeignSteps {
 
 pub struct Output<'a> {
     options: &'a Options,
-    pub membership: Registration,
+    pub registration: Registration,
     pub host: String,
     /// Whether another capture made the trace.
     pub is_guest: bool,
@@ -107,13 +107,13 @@ impl<'a> Output<'a> {
             }
         };
         let trace = Arc::new(trace);
-        let membership = Registration::enter(Arc::clone(&trace), host.clone());
-        if membership.is_err() && writers.is_none() {
+        let registration = Registration::enter(Arc::clone(&trace), host.clone());
+        if registration.is_err() && writers.is_none() {
             trace.remove_all();
         }
         Ok(Self {
             options,
-            membership: membership?,
+            registration: registration?,
             host,
             is_guest: writers.is_some(),
             is_roots,
@@ -123,7 +123,7 @@ impl<'a> Output<'a> {
     /// For a capture that has stored nothing.
     pub fn withdraw(self) {
         let withdraw = || {
-            self.membership.withdraw();
+            self.registration.withdraw();
             Ok(())
         };
         let _ = match Caller::get().filter(|_| self.is_roots) {
@@ -134,7 +134,7 @@ impl<'a> Output<'a> {
 
     /// `own` is what this capture knows of the rank's earlier processes.
     pub fn attempt(&self, rank: u32, own: Attempt) -> Attempt {
-        let tag = self.membership.tag.clone();
+        let tag = self.registration.tag.clone();
         let mut names = part_names(self.options, rank);
         // A store may still have those that we have moved.
         names.retain(|it| !it.contains(&tag));
@@ -146,7 +146,7 @@ impl<'a> Output<'a> {
             Some(store) => store.writers_at_hand().unwrap_or_default(),
             None => registry::read(&self.options.output).unwrap_or_default(),
         };
-        writers.retain(|it| !self.membership.is_own(it));
+        writers.retain(|it| !self.registration.is_own(it));
         let has_silent = writers
             .iter()
             .any(|it| it.is_running() && it.steps.is_none());

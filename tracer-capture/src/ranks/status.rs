@@ -28,7 +28,7 @@ pub struct Seen {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum RankStatus {
     /// The job says so.
     Rank(u32),
     /// It has no rank of its own, and is given this one.
@@ -51,7 +51,7 @@ impl Seen {
     }
 }
 
-impl Standing {
+impl RankStatus {
     pub fn number(self) -> Option<u32> {
         match self {
             Self::Rank(number) | Self::Guess(number) => Some(number),
@@ -61,7 +61,7 @@ impl Standing {
 }
 
 /// Without `may_guess`, as in a trace that another capture made, only the job gives ranks.
-pub fn decide(all: &[Seen], may_guess: bool) -> Vec<Standing> {
+pub fn decide(all: &[Seen], may_guess: bool) -> Vec<RankStatus> {
     let elders = |it: &Seen| std::iter::successors(it.elder, |&it| all[it].elder);
     let is_worker = |it: &Seen| it.work == Work::StepsOrKernels;
     // A child inherits its parent's environment, and a fork its memory too.
@@ -88,7 +88,7 @@ pub fn decide(all: &[Seen], may_guess: bool) -> Vec<Standing> {
     };
     let is_launcher = |at| needs(at) == Work::StepsOrKernels && !is_worker(&all[at]);
 
-    let mut standings = vec![None; all.len()];
+    let mut statuses = vec![None; all.len()];
     let mut holders = BTreeMap::new();
     // Whoever has a rank already comes first to it.
     let mut order: Vec<_> = (0..all.len()).collect();
@@ -97,13 +97,13 @@ pub fn decide(all: &[Seen], may_guess: bool) -> Vec<Standing> {
         let is_own = |&hint: &u32| !is_launcher(at) && (!launches[at] || hint >= lowest);
         let (group, hint) = (grouped(&all[at]), hinted(&all[at]).filter(is_own));
         let mut claims = [group, hint].into_iter().flatten();
-        standings[at] = match claims.find(|it| !holders.contains_key(it)) {
+        statuses[at] = match claims.find(|it| !holders.contains_key(it)) {
             Some(rank) => {
                 holders.insert(rank, at);
-                Some(Standing::Rank(rank))
+                Some(RankStatus::Rank(rank))
             }
             // Siblings may have inherited one hint.
-            None => group.map(|it| Standing::Taken(it, holders[&it])),
+            None => group.map(|it| RankStatus::Taken(it, holders[&it])),
         };
     }
 
@@ -112,13 +112,13 @@ pub fn decide(all: &[Seen], may_guess: bool) -> Vec<Standing> {
         let (it, needs) = (&all[at], needs(at));
         let waits = |at: usize| all[at].is_asleep && all[at].group.is_none();
         let is_promising = !launches[at] && elders(it).all(waits) && (it.is_lively || it.is_given);
-        let standing = match standings[at] {
-            Some(standing) => standing,
+        let status = match statuses[at] {
+            Some(status) => status,
             None if is_child(it) && !is_worker(it) && elders(it).any(|at| is_worker(&all[at])) => {
-                Standing::Helper
+                RankStatus::Helper
             }
-            None if !may_guess && is_worker(it) => Standing::Helper,
-            None if !may_guess || it.work < needs => Standing::Trial {
+            None if !may_guess && is_worker(it) => RankStatus::Helper,
+            None if !may_guess || it.work < needs => RankStatus::Trial {
                 needs,
                 is_promising,
             },
@@ -129,23 +129,23 @@ pub fn decide(all: &[Seen], may_guess: bool) -> Vec<Standing> {
                     .find(|it| !holders.contains_key(it))
                     .unwrap_or(lowest);
                 holders.insert(number, at);
-                Standing::Guess(number)
+                RankStatus::Guess(number)
             }
         };
-        standings[at] = Some(standing);
+        statuses[at] = Some(status);
     }
-    standings.into_iter().flatten().collect()
+    statuses.into_iter().flatten().collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Standing::*;
+    use super::RankStatus::*;
     use super::*;
 
-    const ASIDE: Standing = trial(Work::StepsOrKernels, false);
-    const TRIED: Standing = trial(Work::Operators, true);
+    const ASIDE: RankStatus = trial(Work::StepsOrKernels, false);
+    const TRIED: RankStatus = trial(Work::Operators, true);
 
-    const fn trial(needs: Work, is_promising: bool) -> Standing {
+    const fn trial(needs: Work, is_promising: bool) -> RankStatus {
         Trial {
             needs,
             is_promising,
@@ -290,12 +290,12 @@ mod tests {
                     ..Seen::default()
                 });
             }
-            let standings = decide(&all, true);
-            let mut numbers: Vec<_> = standings.iter().filter_map(|it| it.number()).collect();
+            let statuses = decide(&all, true);
+            let mut numbers: Vec<_> = statuses.iter().filter_map(|it| it.number()).collect();
             numbers.sort_unstable();
             assert!(numbers.is_sorted_by(|a, b| a < b), "{all:?}");
-            for (it, standing) in all.iter().zip(standings) {
-                let is_left_out = matches!(standing, Helper | Trial { .. });
+            for (it, status) in all.iter().zip(statuses) {
+                let is_left_out = matches!(status, Helper | Trial { .. });
                 assert!(it.work < Work::StepsOrKernels || !is_left_out, "{all:?}");
             }
         }

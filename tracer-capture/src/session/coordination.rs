@@ -1,4 +1,4 @@
-//! A session's side of its [`Seat`](crate::session::mailbox::Seat).
+//! A session's side of its [`Mailbox`](crate::session::mailbox::Mailbox).
 
 use anyhow::Result;
 use tracer_store::Source;
@@ -18,46 +18,55 @@ const UNMATCHED: &str = "this capture's steps could not be matched with those of
 impl Session<'_> {
     /// The rank that its rows have.
     pub fn rank(&self) -> Option<i32> {
-        Some(self.orders.place.as_ref()?.rank)
+        Some(self.instructions.place.as_ref()?.rank)
     }
 
     /// Whether its rows are wanted: as a rank's, or by a viewer.
     pub(super) fn is_placed(&self) -> bool {
-        self.rank().is_some() || self.ledger.recorder.is_live()
+        self.rank().is_some() || self.log.recorder.is_live()
     }
 
-    /// Tells the crew what the job has shown, and carries out its orders.
-    pub(super) fn follow_seat(&mut self) -> Result<()> {
+    /// Tells the coordinator what the job has shown, and carries out its instructions.
+    pub(super) fn follow_instructions(&mut self) -> Result<()> {
         let work = self.work();
-        let mut notes = self.seat.notes();
-        notes.work = work;
-        let orders = notes.orders.clone();
-        let moves = orders.place != self.orders.place;
-        notes
-            .held
-            .extend(orders.place.iter().filter(|_| moves).map(|it| it.rank));
-        drop(notes);
+        let mut messages = self.mailbox.messages();
+        messages.work = work;
+        let instructions = messages.instructions.clone();
+        let moves = instructions.place != self.instructions.place;
+        messages.held.extend(
+            instructions
+                .place
+                .iter()
+                .filter(|_| moves)
+                .map(|it| it.rank),
+        );
+        drop(messages);
 
-        let recorder = &mut self.ledger.recorder;
-        orders.world_size.inspect(|&it| recorder.in_group_of(it));
+        let recorder = &mut self.log.recorder;
+        instructions
+            .world_size
+            .inspect(|&it| recorder.in_group_of(it));
         if moves {
-            recorder.move_to(orders.place.clone())?;
-            let rank = orders.place.as_ref().map(|it| it.rank);
-            self.seat.notes().held = Vec::from_iter(rank);
-            self.ledger.console.speak_for(rank);
+            recorder.move_to(instructions.place.clone())?;
+            let rank = instructions.place.as_ref().map(|it| it.rank);
+            self.mailbox.messages().held = Vec::from_iter(rank);
+            self.log.console.speak_for(rank);
         }
-        if let Some(shift) = orders.shift.filter(|&it| Some(it) != self.orders.shift) {
+        if let Some(shift) = instructions
+            .shift
+            .filter(|&it| Some(it) != self.instructions.shift)
+        {
             recorder.shift_steps(shift)?;
         }
         if let Pace::Windows(timetable) = &mut self.pace {
-            timetable.shift = orders.shift;
+            timetable.shift = instructions.shift;
         }
-        self.orders = orders;
+        self.instructions = instructions;
         Ok(())
     }
 
     pub(super) fn show_steps(&self, steps: &[StepRow]) {
-        let track = &mut self.seat.notes().track;
+        let track = &mut self.mailbox.messages().track;
         let is_recorded = |it: &&StepRow| track.since_ns > 0 && it.start_ns < self.end_ns;
         for step in steps.iter().filter(is_recorded) {
             // The count starts again when a better sign of steps is found.
@@ -70,14 +79,14 @@ impl Session<'_> {
                 .note(step.step.saturating_add(1), step.start_ns + step.dur_ns);
         }
         if !steps.is_empty() {
-            track.meetings = self.ledger.recorder.meetings();
+            track.meetings = self.log.recorder.meetings();
         }
     }
 
     fn work(&self) -> Work {
         if self.last_step.is_some() || self.device.launches > 0 {
             Work::StepsOrKernels
-        } else if self.ledger.recorder.progress().ops >= MANY_OPS {
+        } else if self.log.recorder.progress().ops >= MANY_OPS {
             Work::Operators
         } else {
             Work::Little
@@ -85,23 +94,23 @@ impl Session<'_> {
     }
 
     pub(super) fn await_others(&mut self, interrupt: &Interrupt) -> Result<()> {
-        self.seat.notes().stage = Stage::Ready;
-        while self.orders.must_wait && !interrupt.is_raised() && !self.job_exited {
+        self.mailbox.messages().stage = Stage::Ready;
+        while self.instructions.must_wait && !interrupt.is_raised() && !self.job_exited {
             self.step()?;
         }
         Ok(())
     }
 
     /// Returns the process's rank, which its last moments may have earned it.
-    pub(super) fn settle_seat(&mut self) -> Result<Option<i32>> {
-        self.follow_seat()?;
-        while self.rank().is_none() && !self.orders.is_refused {
-            self.seat.notes().stage = Stage::Ending;
+    pub(super) fn settle_rank(&mut self) -> Result<Option<i32>> {
+        self.follow_instructions()?;
+        while self.rank().is_none() && !self.instructions.is_refused {
+            self.mailbox.messages().stage = Stage::Ending;
             std::thread::sleep(POLL);
-            self.follow_seat()?;
+            self.follow_instructions()?;
         }
-        if self.orders.is_unmatched && self.last_step.is_some() {
-            self.ledger.warn(Source::Ops, UNMATCHED);
+        if self.instructions.is_unmatched && self.last_step.is_some() {
+            self.log.warn(Source::Ops, UNMATCHED);
         }
         Ok(self.rank())
     }

@@ -1,4 +1,4 @@
-//! What the crew and one session tell each other: the rank that the process has, and how its steps
+//! What the coordinator and one session tell each other: the rank that the process has, and how its steps
 //! are numbered. Both may change while it is recorded.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -17,11 +17,11 @@ pub enum Work {
 }
 
 #[derive(Clone, Default)]
-pub struct Seat(Arc<Mutex<Notes>>);
+pub struct Mailbox(Arc<Mutex<Messages>>);
 
 #[derive(Default)]
-pub struct Notes {
-    pub orders: Orders,
+pub struct Messages {
+    pub instructions: Instructions,
     /// The ranks that the session has files of, or is about to. No other may be given them.
     pub held: Vec<i32>,
     pub stage: Stage,
@@ -29,9 +29,9 @@ pub struct Notes {
     pub track: Track,
 }
 
-/// From the crew.
+/// From the coordinator.
 #[derive(Clone, Default)]
-pub struct Orders {
+pub struct Instructions {
     pub place: Option<Place>,
     pub world_size: Option<u32>,
     /// What is added to its count of steps, once that is known.
@@ -57,14 +57,14 @@ pub enum Stage {
     Ending,
 }
 
-impl Seat {
-    pub fn new(orders: Orders) -> Self {
-        let seat = Self::default();
-        seat.notes().orders = orders;
-        seat
+impl Mailbox {
+    pub fn new(instructions: Instructions) -> Self {
+        let mailbox = Self::default();
+        mailbox.messages().instructions = instructions;
+        mailbox
     }
 
-    pub fn notes(&self) -> MutexGuard<'_, Notes> {
+    pub fn messages(&self) -> MutexGuard<'_, Messages> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

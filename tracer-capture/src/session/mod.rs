@@ -17,8 +17,8 @@ use tracer_process::job::{Job, Library, LibraryKind};
 use tracer_store::Source;
 use tracer_store::lockstep::Track;
 
-use self::mailbox::{Orders, Seat};
-use self::size_limit::Room;
+use self::mailbox::{Instructions, Mailbox};
+use self::size_limit::SizeLimit;
 use self::viewer::{Sight, Viewer};
 use crate::controller::stopwatch::{LEAST_STEPS, Stopwatch};
 use crate::controller::{Meter, Mode, Pace, Plan, Status, Timetable, Usage};
@@ -26,7 +26,7 @@ use crate::interrupt::Interrupt;
 use crate::monitors::Monitors;
 use crate::options::{Level, Options};
 use crate::probes::Probes;
-use crate::source_log::Ledger;
+use crate::source_log::SourceLog;
 use crate::sources::device::Device;
 use crate::sources::host::Host;
 use crate::sources::libraries::{Found, Watcher};
@@ -45,20 +45,20 @@ const TIMING_LIMIT: Duration = Duration::from_secs(3);
 pub struct Session<'a> {
     job: Arc<Job>,
     options: &'a Options,
-    ledger: Ledger,
+    log: SourceLog,
     host: Host,
     device: Device,
     monitors: Monitors,
     stopwatch: Stopwatch,
     pace: Pace<'a>,
-    room: Room,
+    size_limit: SizeLimit,
     wanted: Mode,
     obeyed: Mode,
     last_step: Option<u32>,
     stuck: Stuck,
-    seat: Seat,
+    mailbox: Mailbox,
     /// Those that have been carried out.
-    orders: Orders,
+    instructions: Instructions,
     end_ns: i64,
     is_nvtx_injected: bool,
     job_exited: bool,
@@ -68,13 +68,13 @@ impl<'a> Session<'a> {
     pub fn new(
         job: Arc<Job>,
         options: &'a Options,
-        mut ledger: Ledger,
+        mut log: SourceLog,
         probes: Result<Probes>,
         launched: Option<Device>,
-        seat: Seat,
+        mailbox: Mailbox,
     ) -> Self {
         let device = launched.unwrap_or_else(|| Device::for_running(options, probes.is_ok()));
-        let recorder = &mut ledger.recorder;
+        let recorder = &mut log.recorder;
         recorder.set_tentative(true);
         match options.windows.clone() {
             Some(Windows::Steps(steps)) => {
@@ -92,21 +92,21 @@ impl<'a> Session<'a> {
             recorder.keep(duration, options.max_bytes);
         }
         Self {
-            host: Host::new(probes, options, &mut ledger),
+            host: Host::new(probes, options, &mut log),
             monitors: Monitors::new(&job, options),
             job,
             options,
-            ledger,
+            log,
             device,
             stopwatch: Stopwatch::default(),
             pace: Pace::Steady,
-            room: Room::default(),
+            size_limit: SizeLimit::default(),
             wanted: Mode::OFF,
             obeyed: Mode::OFF,
             last_step: None,
             stuck: Stuck::default(),
-            seat,
-            orders: Orders::default(),
+            mailbox,
+            instructions: Instructions::default(),
             end_ns: i64::MAX,
             is_nvtx_injected: false,
             job_exited: false,
@@ -115,7 +115,7 @@ impl<'a> Session<'a> {
 
     /// Times a running job's steps, then brings in every source and waits until each is live.
     pub fn arrive(&mut self, libraries: &[Library], interrupt: &Interrupt) -> Result<()> {
-        self.ledger.console.status("attaching");
+        self.log.console.status("attaching");
         // The sidecar enters while the probes are planned.
         self.device.has_torch = libraries.iter().any(|it| it.kind == LibraryKind::Torch);
         self.obey();
@@ -137,10 +137,10 @@ impl<'a> Session<'a> {
         while self.device.is_starting() && !interrupt.is_raised() && !self.job_exited {
             if waiting.elapsed() > CUPTI_START_LIMIT {
                 let note = "CUPTI had not started after a minute, so recording began without it";
-                self.ledger.warn(Source::Cupti, note);
+                self.log.warn(Source::Cupti, note);
                 break;
             }
-            self.ledger
+            self.log
                 .console
                 .status("waiting for CUPTI to start, which can take 15 s");
             self.step()?;
@@ -165,7 +165,7 @@ impl<'a> Session<'a> {
     }
 
     pub fn has_any_source(&self) -> bool {
-        self.ledger.has_any_source() || self.host.sees_steps()
+        self.log.has_any_source() || self.host.sees_steps()
     }
 
     /// Records until there is nothing more to record, the user interrupts or the job exits.
@@ -177,7 +177,7 @@ impl<'a> Session<'a> {
         mut viewer: Option<&mut dyn Viewer>,
     ) -> Result<()> {
         self.host.start(&self.job)?;
-        self.follow_seat()?;
+        self.follow_instructions()?;
         self.begin(known.is_none());
         let watcher = Watcher::start(
             Arc::clone(&self.job),
@@ -185,14 +185,14 @@ impl<'a> Session<'a> {
             self.host.brief(),
         );
         if let Some(viewer) = &viewer {
-            self.ledger.console.give_way(viewer.covers_messages());
+            self.log.console.give_way(viewer.covers_messages());
         }
         let (mut since_ns, mut shown_ns) = (None, 0);
-        while !interrupt.is_raised() && !self.job_exited && !self.orders.must_end {
+        while !interrupt.is_raised() && !self.job_exited && !self.instructions.must_end {
             while let Some(found) = watcher.next() {
                 self.adopt(found);
             }
-            let now_ns = self.ledger.clock.now();
+            let now_ns = self.log.clock.now();
             let Some(mode) = self.next_mode(now_ns) else {
                 break;
             };
@@ -204,8 +204,8 @@ impl<'a> Session<'a> {
             }
             let is_placed = self.is_placed();
             if since_ns.is_none() && is_placed && self.has_any_source() {
-                since_ns = Some(self.ledger.clock.now());
-                self.ledger.recorder.set_tentative(false);
+                since_ns = Some(self.log.clock.now());
+                self.log.recorder.set_tentative(false);
                 if viewer.is_none() {
                     self.announce();
                 }
@@ -220,8 +220,8 @@ impl<'a> Session<'a> {
                 }
             }
             if since_ns
-                .is_some_and(|it| is_placed && self.is_time_up(it) && !self.orders.is_doubted)
-                || self.room.is_used_up(self.options, &mut self.ledger)
+                .is_some_and(|it| is_placed && self.is_time_up(it) && !self.instructions.is_doubted)
+                || self.size_limit.is_reached(self.options, &mut self.log)
             {
                 break;
             }
@@ -230,12 +230,12 @@ impl<'a> Session<'a> {
     }
 
     fn begin(&mut self, is_launched: bool) {
-        let now_ns = self.ledger.clock.now();
-        self.ledger.recorder.begin(now_ns);
+        let now_ns = self.log.clock.now();
+        self.log.recorder.begin(now_ns);
         self.host.begin(now_ns);
         self.stopwatch.begin(now_ns);
         self.last_step = None;
-        self.seat.notes().track = Track {
+        self.mailbox.messages().track = Track {
             since_ns: now_ns,
             ..Track::default()
         };
@@ -250,7 +250,7 @@ impl<'a> Session<'a> {
         self.device.has_torch |= found.kind == LibraryKind::Torch;
         // NVTX's own library hands each range to the sidecar, which would show it a second time.
         if !(found.kind == LibraryKind::Nvtx && self.is_nvtx_injected) {
-            self.host.adopt(&self.job, found, &mut self.ledger);
+            self.host.adopt(&self.job, found, &mut self.log);
         }
     }
 
@@ -265,10 +265,10 @@ impl<'a> Session<'a> {
             (_, Pace::Budget(..), false) => self.pace = Pace::Steady,
             _ => {}
         }
-        let (member, meter) = match &mut self.pace {
+        let (budget, meter) = match &mut self.pace {
             Pace::Steady => return Some(Mode::ALL),
             Pace::Windows(timetable) => return timetable.mode(now_ns),
-            Pace::Budget(member, meter) => (member, meter),
+            Pace::Budget(budget, meter) => (budget, meter),
         };
         let status = Status {
             usage,
@@ -277,7 +277,7 @@ impl<'a> Session<'a> {
             cupti_lingers: self.device.cupti_lingers(),
             measured: self.stopwatch.recent_interval(now_ns),
         };
-        let (mode, plan) = member.mode(now_ns, meter.costs(now_ns, status));
+        let (mode, plan) = budget.mode(now_ns, meter.costs(now_ns, status));
         let note = match plan {
             Some(Plan::AllInBursts) => {
                 "CUPTI alone would take most of the budget or more, so \
@@ -292,7 +292,7 @@ impl<'a> Session<'a> {
             }
             _ => return Some(mode),
         };
-        self.ledger.warn(Source::Cupti, note);
+        self.log.warn(Source::Cupti, note);
         Some(mode)
     }
 
@@ -316,8 +316,8 @@ impl<'a> Session<'a> {
         Sight {
             pid: self.job.pid(),
             command: self.job.command(),
-            now_ns: self.ledger.clock.now(),
-            glance: self.ledger.recorder.glance(),
+            now_ns: self.log.clock.now(),
+            glance: self.log.recorder.glance(),
             untraced_step_ns: self.stopwatch.baseline_ns(),
         }
     }
@@ -325,10 +325,10 @@ impl<'a> Session<'a> {
     fn is_time_up(&self, since_ns: i64) -> bool {
         // The duration is that of whole data, so it starts again when CUPTI joins late.
         let whole_ns = since_ns.max(self.device.first_live_ns.unwrap_or(0));
-        let elapsed = Duration::from_nanos((self.ledger.clock.now() - whole_ns).max(0) as u64);
-        self.ledger
+        let elapsed = Duration::from_nanos((self.log.clock.now() - whole_ns).max(0) as u64);
+        self.log
             .console
-            .progress(elapsed, &self.ledger.recorder.progress());
+            .progress(elapsed, &self.log.recorder.progress());
         let is_joining = self.device.is_cupti_joining();
         let grace = if is_joining {
             CUPTI_START_LIMIT
@@ -346,7 +346,7 @@ impl<'a> Session<'a> {
             (None, Pace::Windows(_)) => "until its last window ends".into(),
             (None, _) => "until it exits or you press Ctrl-C".into(),
         };
-        self.ledger.console.announce(self.job.pid(), &until);
+        self.log.console.announce(self.job.pid(), &until);
     }
 
     /// Lets the job run in the wanted mode for long enough to time its steps.
@@ -360,7 +360,7 @@ impl<'a> Session<'a> {
             if start.elapsed() >= self.options.baseline.unwrap_or(limit) {
                 break;
             }
-            self.ledger.console.status(status);
+            self.log.console.status(status);
             self.step()?;
         }
         Ok(())
@@ -368,37 +368,33 @@ impl<'a> Session<'a> {
 
     /// Switches sources to what is wanted.
     fn obey(&mut self) {
-        let orders = self.host.server.orders(self.wanted, self.options.level);
-        let now_ns = self.ledger.clock.now();
+        let orders = self.host.provider.orders(self.wanted, self.options.level);
+        let now_ns = self.log.clock.now();
         // Attaching stalls the job, which must not count against the steps before it.
         if std::mem::replace(&mut self.obeyed, self.wanted) != self.wanted {
             self.stopwatch.note(None, now_ns);
         }
         self.device.order(orders, &self.job, now_ns);
-        self.host
-            .arrange(&self.job, self.wanted.ops, &mut self.ledger);
+        self.host.arrange(&self.job, self.wanted.ops, &mut self.log);
         // A launched job is worth watching once it has become what it was launched for.
         let is_watched = self.wanted.ops && (self.device.has_torch || self.device.has_driver);
-        if self.monitors.switch(is_watched, &mut self.ledger)
-            && self.options.level != Level::Minimal
-        {
+        if self.monitors.switch(is_watched, &mut self.log) && self.options.level != Level::Minimal {
             self.host
-                .watch_collectives(&self.job, is_watched, &mut self.ledger);
+                .watch_collectives(&self.job, is_watched, &mut self.log);
             if self.options.system {
-                self.host
-                    .watch_stalls(&self.job, is_watched, &mut self.ledger);
+                self.host.watch_stalls(&self.job, is_watched, &mut self.log);
             }
         }
-        self.stopwatch.note(self.actual(), self.ledger.clock.now());
+        self.stopwatch.note(self.actual(), self.log.clock.now());
     }
 
     /// Moves what has arrived into the trace, then rests unless more is waiting. Returns whether
     /// another step is due at once, as it is when the job has just exited.
     fn step(&mut self) -> Result<bool> {
-        self.follow_seat()?;
+        self.follow_instructions()?;
         let (_, more) = self.drain()?;
         self.device
-            .check_presence(&self.job, &mut self.ledger, &mut self.host);
+            .check_liveness(&self.job, &mut self.log, &mut self.host);
         self.count_steps();
         self.obey();
         let exited_before = self.job_exited;
@@ -410,12 +406,10 @@ impl<'a> Session<'a> {
 
     /// Returns the time up to which host events have been read, and whether more are waiting.
     fn drain(&mut self) -> Result<(i64, bool)> {
-        let (probed_ns, has_hits) = self.host.drain(&mut self.ledger)?;
-        let (reached_ns, has_records) =
-            self.device
-                .poll(probed_ns, &mut self.ledger, &mut self.host);
-        self.monitors.poll(&mut self.ledger);
-        self.host.advance(reached_ns, &mut self.ledger)?;
+        let (probed_ns, has_hits) = self.host.drain(&mut self.log)?;
+        let (reached_ns, has_records) = self.device.poll(probed_ns, &mut self.log, &mut self.host);
+        self.monitors.poll(&mut self.log);
+        self.host.advance(reached_ns, &mut self.log)?;
         Ok((reached_ns, has_hits || has_records))
     }
 

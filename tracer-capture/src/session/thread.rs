@@ -11,12 +11,12 @@ use tracer_store::Source;
 use tracer_store::writer::Attempt;
 
 use super::Session;
-use super::mailbox::Seat;
+use super::mailbox::Mailbox;
 use crate::console::Console;
 use crate::interrupt::Interrupt;
 use crate::options::Options;
 use crate::probes::Probes;
-use crate::source_log::Ledger;
+use crate::source_log::SourceLog;
 use crate::sources::device::Device;
 
 /// How a session begins.
@@ -42,17 +42,17 @@ pub enum Outcome {
 }
 
 /// All that one session needs.
-pub struct Assignment {
+pub struct SessionSetup {
     pub job: Arc<Job>,
     pub recorder: Result<Recorder, tracer_store::Error>,
     /// Whether it is the one process that the user named, so that messages need not name it.
     pub is_sole_root: bool,
     pub probes: Option<Result<Probes>>,
     pub interrupt: Interrupt,
-    pub seat: Seat,
+    pub mailbox: Mailbox,
 }
 
-impl Assignment {
+impl SessionSetup {
     pub fn run(self, start: Start, options: &Options) -> Result<Outcome> {
         let (job, interrupt) = (self.job, &self.interrupt);
         let probes = self.probes.map_or_else(|| load_probes(options), Ok);
@@ -69,9 +69,9 @@ impl Assignment {
             true => Console::new(!shares_terminal),
             false => Console::of_several(),
         };
-        let ledger = open_ledger(recorder, options, console);
+        let log = open_log(recorder, options, console);
         let new =
-            |device| Session::new(Arc::clone(&job), options, ledger, probes, device, self.seat);
+            |device| Session::new(Arc::clone(&job), options, log, probes, device, self.mailbox);
         let (mut session, libraries) = match start {
             Start::Running => match arrive(new(None), &job, &why_no_probes, interrupt) {
                 Ok((session, libraries)) => (session, Some(libraries)),
@@ -137,17 +137,17 @@ pub fn arrive<'a>(
 
 /// The outer error is for when the sidecar could not go on alone either.
 pub fn load_probes(options: &Options) -> Result<Result<Probes>> {
-    match Probes::load(options.single_links) {
+    match Probes::load() {
         Err(error) if !options.inject => Err(error),
         probes => Ok(probes),
     }
 }
 
-pub fn open_ledger(recorder: Recorder, options: &Options, console: Console) -> Ledger {
-    let mut ledger = Ledger::new(recorder, console);
+pub fn open_log(recorder: Recorder, options: &Options, console: Console) -> SourceLog {
+    let mut log = SourceLog::new(recorder, console);
     if !options.inject {
         let note = "--no-inject was given: leave it out to record kernels and copies";
-        ledger.explain_absence(Source::Cupti, note);
+        log.explain_absence(Source::Cupti, note);
     }
-    ledger
+    log
 }

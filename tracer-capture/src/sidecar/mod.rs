@@ -119,7 +119,7 @@ pub struct Sidecar {
     spans: Spans,
     reader: Reader,
     /// The orders that are fixed for the capture.
-    standing: u32,
+    fixed_orders: u32,
     batch: Vec<u64>,
     reported: [u64; Dropped::COUNT],
     reported_dropped: u64,
@@ -138,7 +138,7 @@ impl Sidecar {
         let mut sidecar = Self {
             spans: Spans::default(),
             reader: Reader::new(channel.ops(), Reading::now(uses_cycles)),
-            standing: bits([
+            fixed_orders: bits([
                 (detail.every_op, order::EVERY_OP),
                 (detail.shapes, order::SHAPES),
                 (detail.memory, order::MEMORY),
@@ -165,7 +165,9 @@ impl Sidecar {
             (orders.ops, order::OPS),
         ]);
         let header = self.channel.header();
-        header.orders.store(self.standing | bits, Ordering::Release);
+        header
+            .orders
+            .store(self.fixed_orders | bits, Ordering::Release);
     }
 
     /// Loads the sidecar into a running process. Returns without waiting for CUPTI.
@@ -345,7 +347,7 @@ impl Sidecar {
     ) -> Option<i64> {
         let (spans, now) = (
             &mut self.spans,
-            Reading::now(self.standing & order::CYCLES != 0),
+            Reading::now(self.fixed_orders & order::CYCLES != 0),
         );
         let decoding = &mut Decoding { spans, names, out };
         self.reader

@@ -10,11 +10,11 @@ use tracer_store::event::{ApiCall, CallClass, DeviceEvent, Kernel};
 use tracer_store::losses::Loss;
 use tracer_store::{Source, Tier};
 
-use super::host::{Host, Server};
-use super::liveness::Presence;
+use super::host::{Host, OpsProvider};
+use super::liveness::Liveness;
 use crate::options::Options;
 use crate::sidecar::{Detail, Observed, Orders, Sidecar, State, Torch};
-use crate::source_log::{Gpu, Ledger};
+use crate::source_log::{Gpu, SourceLog};
 
 /// How long the sidecar has to see a libtorch that is mapped. It waits for the loader's lock.
 const TORCH_LIMIT: Duration = Duration::from_secs(30);
@@ -23,7 +23,7 @@ const ABSENCE_LIMIT: Duration = Duration::from_millis(500);
 pub const NOT_STARTED: &str =
     "the sidecar did not start: launch Python itself, or attach with --pid";
 const LEFT_EARLY: &str = "the sidecar has left the job";
-const CLOCK_STEP_NS: u64 = 100_000;
+const CLOCK_JUMP_NS: u64 = 100_000;
 
 enum Stage {
     /// There has been nothing to inject for.
@@ -49,12 +49,12 @@ pub struct Device {
     events: Vec<DeviceEvent>,
     observed: Vec<Observed>,
     stopping: bool,
-    presence: Presence,
+    liveness: Liveness,
     /// The ends of what the sidecar left open. If the job has died in those, they stay open.
     unclosed: Vec<Observed>,
     job_exits: bool,
     /// How far the wall clock had been stepped at the last look.
-    step_ns: i64,
+    jump_ns: i64,
     pub has_driver: bool,
     pub has_torch: bool,
     /// When CUPTI first began to record.
@@ -98,10 +98,10 @@ impl Device {
             events: Vec::new(),
             observed: Vec::new(),
             stopping: false,
-            presence: Presence::default(),
+            liveness: Liveness::default(),
             unclosed: Vec::new(),
             job_exits: false,
-            step_ns: 0,
+            jump_ns: 0,
             has_driver: false,
             has_torch: false,
             first_live_ns: None,
@@ -188,28 +188,29 @@ impl Device {
     }
 
     /// Hands PyTorch over to the uprobes if the job runs on without the sidecar that served it.
-    pub fn check_presence(&mut self, job: &Job, ledger: &mut Ledger, host: &mut Host) {
-        let is_expected = host.server == Server::Sidecar && host.sees_steps() && !self.stopping;
+    pub fn check_liveness(&mut self, job: &Job, log: &mut SourceLog, host: &mut Host) {
+        let is_expected =
+            host.provider == OpsProvider::Sidecar && host.sees_steps() && !self.stopping;
         // Without uprobes, the job's next program is worth waiting for.
         let can_act = host.has_probes() || self.is_over();
-        if is_expected && can_act && !self.job_exits && self.presence.has_ended(job) {
+        if is_expected && can_act && !self.job_exits && self.liveness.has_ended(job) {
             if let Stage::Connected(sidecar) = &mut self.stage {
-                sidecar.abandon_ops(ledger.clock.monotonic(self.observed_ns), &mut self.unclosed);
+                sidecar.abandon_ops(log.clock.monotonic(self.observed_ns), &mut self.unclosed);
             }
-            (self.unclosed.drain(..)).for_each(|it| host.router.observe(it, ledger));
-            host.follow(Torch::Unavailable(LEFT_EARLY.into()), ledger);
+            (self.unclosed.drain(..)).for_each(|it| host.router.observe(it, log));
+            host.follow(Torch::Unavailable(LEFT_EARLY.into()), log);
         }
     }
 
     /// Passes on the host events up to `until_ns`, and the device's. Returns how far the former have
     /// come, and whether more records may be waiting.
-    pub fn poll(&mut self, until_ns: i64, ledger: &mut Ledger, host: &mut Host) -> (i64, bool) {
+    pub fn poll(&mut self, until_ns: i64, log: &mut SourceLog, host: &mut Host) -> (i64, bool) {
         self.finish_injection();
         if let Some(refusal) = self.torch_refusal.take_if(|_| self.has_torch) {
-            host.follow(Torch::Unavailable(refusal), ledger);
+            host.follow(Torch::Unavailable(refusal), log);
         }
         if let Some(refusal) = self.refusal.take_if(|_| self.has_driver) {
-            ledger.warn(Source::Cupti, &format!("no device activity: {refusal}"));
+            log.warn(Source::Cupti, &format!("no device activity: {refusal}"));
         }
         let Stage::Connected(sidecar) = &mut self.stage else {
             self.observed_ns = until_ns;
@@ -217,35 +218,35 @@ impl Device {
         };
         // These are read first, so that empty rings afterwards are the end of the records.
         let (has_left, state, torch) = (sidecar.has_left(), sidecar.state(), sidecar.torch());
-        let (until, names) = (ledger.clock.monotonic(until_ns), ledger.recorder.names());
+        let (until, names) = (log.clock.monotonic(until_ns), log.recorder.names());
         let behind = sidecar.drain_ops(until, names, &mut self.observed);
-        let reached_ns = behind.map_or(until_ns, |it| ledger.clock.since_epoch(it as u64));
-        sidecar.drain(ledger.recorder.names(), &mut self.events);
+        let reached_ns = behind.map_or(until_ns, |it| log.clock.since_epoch(it as u64));
+        sidecar.drain(log.recorder.names(), &mut self.events);
         self.span_counts = sidecar.span_counts();
         for (loss, count) in sidecar.take_losses() {
-            ledger.recorder.lost(loss, count);
+            log.recorder.lost(loss, count);
         }
         let (dropped, malformed) = (sidecar.take_dropped(), sidecar.take_malformed());
         let (ring_full, overwritten) = match host.tier {
             Some(Tier::Observer) => (Loss::ObserverFull, Loss::ObserverMalformed),
             _ => (Loss::StubsFull, Loss::StubsMalformed),
         };
-        ledger.recorder.lost(overwritten, malformed);
+        log.recorder.lost(overwritten, malformed);
 
         for event in &self.events {
             if let DeviceEvent::Kernel(Kernel { execution, .. }) = event
-                && ledger.gpus.iter().all(|it| it.device != execution.device)
+                && log.gpus.iter().all(|it| it.device != execution.device)
                 && let Some(uuid) = sidecar.uuid_of(execution.device)
             {
                 let device = execution.device;
-                ledger.gpus.push(Gpu { device, uuid });
+                log.gpus.push(Gpu { device, uuid });
             }
         }
 
         let paused_ns = sidecar.paused_ns();
         self.job_exits = sidecar.job_exits();
         let is_awaited = self.has_torch
-            && host.server == Server::Sidecar
+            && host.provider == OpsProvider::Sidecar
             && match torch {
                 Torch::Awaited => self.orders.steps,
                 Torch::Steps { .. } => self.orders.ops,
@@ -270,29 +271,29 @@ impl Device {
         } else if has_left && behind.is_none() {
             sidecar.abandon_ops(until, &mut self.unclosed);
         }
-        if host.server == Server::Sidecar {
-            (self.observed.drain(..)).for_each(|it| host.router.observe(it, ledger));
+        if host.provider == OpsProvider::Sidecar {
+            (self.observed.drain(..)).for_each(|it| host.router.observe(it, log));
         }
         self.observed.clear();
-        host.follow(torch, ledger);
+        host.follow(torch, log);
         if dropped > 0 {
             // Drops happen at the ring's far end, so any time since it was last empty.
-            ledger.missed(&[Source::Ops], self.observed_ns..ledger.clock.now());
-            ledger.recorder.lost(ring_full, dropped);
+            log.missed(&[Source::Ops], self.observed_ns..log.clock.now());
+            log.recorder.lost(ring_full, dropped);
         }
         if behind.is_none() {
             self.observed_ns = until_ns;
         }
-        self.follow(state, paused_ns, ledger, host);
+        self.follow(state, paused_ns, log, host);
         let more = behind.is_some() || !self.events.is_empty();
-        self.pass_on_events(ledger, host);
+        self.pass_on_events(log, host);
         if has_left && !more {
             self.stage = Stage::Over;
         }
         (reached_ns, more)
     }
 
-    fn follow(&mut self, state: State, paused_ns: i64, ledger: &mut Ledger, host: &Host) {
+    fn follow(&mut self, state: State, paused_ns: i64, log: &mut SourceLog, host: &Host) {
         // Without probes on them, calls are known through CUPTI alone.
         let both = [Source::Cupti, Source::CudaCalls];
         let sources = &both[..1 + usize::from(!host.probes_calls())];
@@ -300,7 +301,7 @@ impl Device {
         if matches!(self.state, State::Live { since_ns } if since_ns < paused_ns) {
             sources
                 .iter()
-                .for_each(|&source| ledger.ended(source, paused_ns));
+                .for_each(|&source| log.ended(source, paused_ns));
         }
         let until_ns = match &state {
             // It says that it has paused only after its flush, when the steps have been judged.
@@ -310,49 +311,49 @@ impl Device {
                 self.first_live_ns.get_or_insert(*since_ns);
                 sources
                     .iter()
-                    .for_each(|&source| ledger.live(source, self.switched_ns.max(*since_ns)));
+                    .for_each(|&source| log.live(source, self.switched_ns.max(*since_ns)));
                 None
             }
             _ if state == self.state => None,
             State::Paused { since_ns } => Some(*since_ns),
             State::Unavailable(note) | State::Left { note: Some(note) } => {
-                ledger.warn(Source::Cupti, note);
-                Some(ledger.clock.now())
+                log.warn(Source::Cupti, note);
+                Some(log.clock.now())
             }
-            State::Left { note: None } => Some(ledger.clock.now()),
+            State::Left { note: None } => Some(log.clock.now()),
             State::Waiting | State::Starting => None,
         };
         if let Some(until_ns) = until_ns {
             sources
                 .iter()
-                .for_each(|&source| ledger.ended(source, until_ns));
+                .for_each(|&source| log.ended(source, until_ns));
         }
         self.state = state;
     }
 
-    fn pass_on_events(&mut self, ledger: &mut Ledger, host: &mut Host) {
+    fn pass_on_events(&mut self, log: &mut SourceLog, host: &mut Host) {
         if self.events.is_empty() {
             return;
         }
-        let step_ns = ledger.clock.wall_step_ns();
-        if step_ns.abs_diff(self.step_ns) > CLOCK_STEP_NS {
+        let jump_ns = log.clock.wall_jump_ns();
+        if jump_ns.abs_diff(self.jump_ns) > CLOCK_JUMP_NS {
             // Records that CUPTI held at that moment are shifted though they should not be.
-            ledger.recorder.lost(Loss::ClockStepped, 1);
-            self.step_ns = step_ns;
+            log.recorder.lost(Loss::ClockStepped, 1);
+            self.jump_ns = jump_ns;
         }
         for event in self.events.drain(..) {
-            let event = undo_step(event, step_ns);
+            let event = undo_jump(event, jump_ns);
             match &event {
                 DeviceEvent::Api(
                     call @ ApiCall {
                         class: CallClass::Launch,
                         ..
                     },
-                ) => host.relief.saw_record(call),
+                ) => host.launch_probes.saw_record(call),
                 DeviceEvent::Kernel(_) | DeviceEvent::Copy(_) => self.launches += 1,
                 _ => {}
             }
-            ledger.recorder.device(event);
+            log.recorder.device(event);
         }
     }
 
@@ -389,7 +390,7 @@ impl Drop for Device {
 }
 
 /// Moves a record from a wall clock that has been stepped back onto the trace's clock.
-fn undo_step(mut event: DeviceEvent, step_ns: i64) -> DeviceEvent {
+fn undo_jump(mut event: DeviceEvent, jump_ns: i64) -> DeviceEvent {
     let times = match &mut event {
         DeviceEvent::Api(call) => [&mut call.start_ns, &mut call.end_ns],
         DeviceEvent::Kernel(it) => [&mut it.execution.start_ns, &mut it.execution.end_ns],
@@ -397,7 +398,7 @@ fn undo_step(mut event: DeviceEvent, step_ns: i64) -> DeviceEvent {
         DeviceEvent::Device(_) => return event,
     };
     for time in times.into_iter().filter(|time| **time != 0) {
-        *time = time.saturating_sub(step_ns);
+        *time = time.saturating_sub(jump_ns);
     }
     event
 }

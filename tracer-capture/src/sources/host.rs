@@ -8,7 +8,7 @@ use tracer_store::event::{CallClass, HostEvent};
 use tracer_store::rows::StepRow;
 use tracer_store::{Source, Tier};
 
-use super::launch_probes::Relief;
+use super::launch_probes::LaunchProbePolicy;
 use super::libraries::Found;
 use super::router::Router;
 use crate::controller::Mode;
@@ -16,7 +16,7 @@ use crate::options::{Level, Options};
 use crate::probes::plan::{Brief, Scope};
 use crate::probes::{Probes, Wanted};
 use crate::sidecar::{Orders, Torch};
-use crate::source_log::Ledger;
+use crate::source_log::SourceLog;
 
 const SINGLE_LINKS: &str = "this kernel lacks working uprobe_multi links, so single links record \
     only the commonest operators and CUDA calls: Linux 6.10 or later records them all";
@@ -27,13 +27,13 @@ const LATENESS_NS: i64 = 20_000_000;
 
 /// What sees PyTorch's steps and operators.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Server {
+pub enum OpsProvider {
     Sidecar,
     Uprobes,
     Nobody,
 }
 
-impl Server {
+impl OpsProvider {
     pub fn choose(options: &Options, has_probes: bool) -> Self {
         match has_probes && (options.ebpf || !options.inject) {
             true => Self::Uprobes,
@@ -54,13 +54,13 @@ impl Server {
 
 pub struct Host {
     probes: Option<Probes>,
-    pub server: Server,
+    pub provider: OpsProvider,
     /// Once steps are seen.
     pub tier: Option<Tier>,
     level: Level,
     /// Whether more is asked for than uprobes can give.
     needs_sidecar: bool,
-    pub relief: Relief,
+    pub launch_probes: LaunchProbePolicy,
     pub router: Router,
     /// The sources whose libraries are probed.
     planned: Vec<Source>,
@@ -78,23 +78,23 @@ pub struct Host {
 
 impl Host {
     /// `probes` is an error where eBPF is not to be had. The sidecar then goes on alone.
-    pub fn new(probes: Result<Probes>, options: &Options, ledger: &mut Ledger) -> Self {
+    pub fn new(probes: Result<Probes>, options: &Options, log: &mut SourceLog) -> Self {
         let makes_rows = options.level != Level::Minimal;
         if let Err(error) = &probes
             && makes_rows
         {
             let message =
                 format!("going without eBPF, so without probes on collectives ({error:#})");
-            ledger.console.say(&message);
+            log.console.say(&message);
         }
-        ledger.recorder.steps_from_spans(makes_rows);
+        log.recorder.steps_from_spans(makes_rows);
         Self {
-            server: Server::choose(options, probes.is_ok()),
+            provider: OpsProvider::choose(options, probes.is_ok()),
             probes: probes.ok(),
             tier: None,
             level: options.level,
             needs_sidecar: options.needs_sidecar(),
-            relief: Relief::default(),
+            launch_probes: LaunchProbePolicy::default(),
             router: Router::new(options.step_on.as_deref(), makes_rows),
             planned: Vec::new(),
             caveats: Vec::new(),
@@ -122,7 +122,7 @@ impl Host {
     }
 
     pub fn sees_steps(&self) -> bool {
-        self.tier.is_some() && self.server != Server::Nobody
+        self.tier.is_some() && self.provider != OpsProvider::Nobody
     }
 
     /// Whether all the operators that can be recorded have been, since a time.
@@ -135,7 +135,7 @@ impl Host {
     }
 
     fn can_record_ops(&self) -> bool {
-        self.level != Level::Minimal && self.server != Server::Nobody
+        self.level != Level::Minimal && self.provider != OpsProvider::Nobody
     }
 
     /// Whether operators are recorded, unless they or their probes are on the way in or out.
@@ -174,7 +174,7 @@ impl Host {
     }
 
     /// Takes a library in. One that cannot be probed costs only what it would have shown.
-    pub fn adopt(&mut self, job: &Job, found: Found, ledger: &mut Ledger) {
+    pub fn adopt(&mut self, job: &Job, found: Found, log: &mut SourceLog) {
         let (Some(probes), Some(planned)) = (&mut self.probes, found.planned) else {
             return;
         };
@@ -185,7 +185,7 @@ impl Host {
         };
         self.has_python |= found.kind == LibraryKind::Python;
         let attached = planned.and_then(|(file, plan)| {
-            let names = ledger.recorder.names();
+            let names = log.recorder.names();
             probes
                 .attach(job, file, &plan, names)
                 .context("the kernel refused")?;
@@ -197,11 +197,11 @@ impl Host {
                 {
                     self.planned.push(source);
                 }
-                plan.gaps.iter().for_each(|gap| ledger.warn(source, gap));
+                plan.gaps.iter().for_each(|gap| log.warn(source, gap));
                 self.caveats.extend(plan.gaps_without_stubs);
             }
             Err(_) if job.has_exited() => {}
-            Err(error) => ledger.warn(
+            Err(error) => log.warn(
                 source,
                 &format!("{} is not probed: {error:#}", found.path.display()),
             ),
@@ -209,13 +209,13 @@ impl Host {
     }
 
     /// Switches the probes of steps, operators and calls. Call this just after [`Self::advance`].
-    pub fn arrange(&mut self, job: &Job, ops: bool, ledger: &mut Ledger) {
+    pub fn arrange(&mut self, job: &Job, ops: bool, log: &mut SourceLog) {
         let Some(probes) = &mut self.probes else {
             return;
         };
         let (ops, torch) = (
             ops && self.level != Level::Minimal,
-            self.server == Server::Uprobes,
+            self.provider == OpsProvider::Uprobes,
         );
         let has_torch = self.planned.contains(&Source::Ops);
         // In a job without PyTorch, its calls stand for its operators.
@@ -225,135 +225,133 @@ impl Host {
         let sources = self.planned.iter().copied().filter(is_ours);
         if std::mem::replace(&mut self.is_probing, ops) && !ops {
             // The hits up to the window's end have been read, and what is open then stays open.
-            let until_ns = match self.router.is_recording(ledger.clock.now()) {
+            let until_ns = match self.router.is_recording(log.clock.now()) {
                 true => self.watermark_ns.max(probes.latest_ns()),
-                false => ledger.clock.now(),
+                false => log.clock.now(),
             };
-            (sources.clone()).for_each(|source| ledger.ended(source, until_ns));
-            probes.abandon_ops(until_ns, &mut ledger.recorder, |event| {
-                self.router.hold(event)
-            });
+            (sources.clone()).for_each(|source| log.ended(source, until_ns));
+            probes.abandon_ops(until_ns, &mut log.recorder, |event| self.router.hold(event));
             self.ops_since_ns.take_if(|_| follows_probes);
         }
-        let has_losses = ledger.recorder.progress().lost > 0;
+        let has_losses = log.recorder.progress().lost > 0;
         let wanted = Wanted {
             torch,
             ops,
-            launches: self.relief.needs_probes(ledger.clock.now(), has_losses),
+            launches: self.launch_probes.needs_probes(log.clock.now(), has_losses),
         };
-        if let Err(error) = probes.arrange(wanted, &ledger.clock)
+        if let Err(error) = probes.arrange(wanted, &log.clock)
             && !job.has_exited()
         {
             let note = format!("the kernel refused some probes: {error:#}");
-            ledger.warn(Source::Ops, &note);
+            log.warn(Source::Ops, &note);
         }
-        let now_ns = ledger.clock.now();
+        let now_ns = log.clock.now();
         probes.spare_children(job, now_ns);
         if torch && has_torch {
             self.tier = Some(Tier::Uprobes);
-            ledger.recorder.served_by(Tier::Uprobes, now_ns);
-            (self.caveats.drain(..)).for_each(|caveat| ledger.warn(Source::Ops, &caveat));
+            log.recorder.served_by(Tier::Uprobes, now_ns);
+            (self.caveats.drain(..)).for_each(|caveat| log.warn(Source::Ops, &caveat));
         }
         for source in sources.filter(|_| ops) {
-            ledger.live(source, now_ns);
+            log.live(source, now_ns);
             if follows_probes {
                 self.last_switched_on_ns = *self.ops_since_ns.get_or_insert(now_ns);
             }
             if torch && probes.scope() == Scope::Common {
-                ledger.warn(source, SINGLE_LINKS);
+                log.warn(source, SINGLE_LINKS);
             }
         }
     }
 
     /// Switches the probes of garbage collections and of `torch.save`.
-    pub fn watch_stalls(&mut self, job: &Job, is_on: bool, ledger: &mut Ledger) {
+    pub fn watch_stalls(&mut self, job: &Job, is_on: bool, log: &mut SourceLog) {
         let Some(probes) = &mut self.probes else {
             return;
         };
-        let switched = probes.watch_stalls(is_on, &ledger.clock);
-        let now_ns = ledger.clock.now();
+        let switched = probes.watch_stalls(is_on, &log.clock);
+        let now_ns = log.clock.now();
         match switched {
-            _ if !is_on || job.has_exited() => ledger.ended(Source::Gc, now_ns),
+            _ if !is_on || job.has_exited() => log.ended(Source::Gc, now_ns),
             Err(error) => {
                 let note = format!("no garbage collections: the kernel refused: {error:#}");
-                ledger.warn(Source::Gc, &note);
+                log.warn(Source::Gc, &note);
             }
-            Ok(()) if self.planned.contains(&Source::Gc) => ledger.live(Source::Gc, now_ns),
-            Ok(()) if self.has_python => ledger.warn(Source::Gc, NO_COLLECTOR),
+            Ok(()) if self.planned.contains(&Source::Gc) => log.live(Source::Gc, now_ns),
+            Ok(()) if self.has_python => log.warn(Source::Gc, NO_COLLECTOR),
             Ok(()) => {}
         }
     }
 
-    pub fn watch_collectives(&mut self, job: &Job, is_on: bool, ledger: &mut Ledger) {
+    pub fn watch_collectives(&mut self, job: &Job, is_on: bool, log: &mut SourceLog) {
         if let Some(probes) = &mut self.probes
-            && let Err(error) = probes.watch_collectives(is_on, &ledger.clock)
+            && let Err(error) = probes.watch_collectives(is_on, &log.clock)
             && !job.has_exited()
         {
             let note = format!("collectives are not probed: the kernel refused: {error:#}");
-            ledger.warn(Source::Ops, &note);
+            log.warn(Source::Ops, &note);
         }
     }
 
     /// Call it when the hits up to the window's end have been read.
-    pub fn close_collectives(&mut self, job: &Job, ledger: &mut Ledger) {
-        let now_ns = ledger.clock.now();
+    pub fn close_collectives(&mut self, job: &Job, log: &mut SourceLog) {
+        let now_ns = log.clock.now();
         let unfinished = self
             .probes
             .iter_mut()
             .flat_map(|it| it.unfinished_collectives(job, now_ns));
-        unfinished.for_each(|call| ledger.recorder.collective(call));
+        unfinished.for_each(|call| log.recorder.collective(call));
     }
 
     /// Follows what the sidecar says of itself.
-    pub fn follow(&mut self, torch: Torch, ledger: &mut Ledger) {
+    pub fn follow(&mut self, torch: Torch, log: &mut SourceLog) {
         let (tier, since_ns, has_ops) = match torch {
-            _ if self.server != Server::Sidecar => return,
+            _ if self.provider != OpsProvider::Sidecar => return,
             Torch::Awaited => return,
             Torch::Steps { tier, since_ns } => (tier, since_ns, false),
             Torch::Ops { tier, since_ns } => (tier, since_ns, true),
-            Torch::Unavailable(reason) => return self.do_without_sidecar(&reason, ledger),
+            Torch::Unavailable(reason) => return self.do_without_sidecar(&reason, log),
         };
         // A short pause can come and go between two looks.
         if let Some(earlier_ns) = self.ops_since_ns.take_if(|it| !has_ops || *it != since_ns) {
             let until_ns = if has_ops { self.watermark_ns } else { since_ns };
-            ledger.ended(Source::Ops, until_ns.max(earlier_ns));
+            log.ended(Source::Ops, until_ns.max(earlier_ns));
         }
         if self.tier.replace(tier) != Some(tier) {
-            ledger.recorder.served_by(tier, since_ns);
+            log.recorder.served_by(tier, since_ns);
             self.router.shows_passes = tier == Tier::Stubs && self.level != Level::Full;
         }
         if has_ops {
-            ledger.live(Source::Ops, since_ns);
+            log.live(Source::Ops, since_ns);
             (self.ops_since_ns, self.last_switched_on_ns) = (Some(since_ns), since_ns);
         }
     }
 
-    fn do_without_sidecar(&mut self, reason: &str, ledger: &mut Ledger) {
-        ledger.ended(Source::Ops, self.watermark_ns);
+    fn do_without_sidecar(&mut self, reason: &str, log: &mut SourceLog) {
+        log.ended(Source::Ops, self.watermark_ns);
         self.ops_since_ns = None;
         if !self.has_probes() {
-            ledger.warn(Source::Ops, &format!("no operators or steps: {reason}"));
-            self.server = Server::Nobody;
+            log.warn(Source::Ops, &format!("no operators or steps: {reason}"));
+            self.provider = OpsProvider::Nobody;
             return;
         }
-        self.server = Server::Uprobes;
+        self.provider = OpsProvider::Uprobes;
         if self.needs_sidecar {
             let note = format!(
                 "{reason}; uprobes record the working operators instead, without shapes or memory"
             );
-            ledger.warn(Source::Ops, &note);
+            log.warn(Source::Ops, &note);
         } else {
             let message = format!("using uprobes, which slow the job more than stubs: {reason}");
-            ledger.console.say(&message);
+            log.console.say(&message);
         }
     }
 
     /// Reads the probes' hits. Returns how far it has come, and whether more are waiting.
-    pub fn drain(&mut self, ledger: &mut Ledger) -> Result<(i64, bool)> {
+    pub fn drain(&mut self, log: &mut SourceLog) -> Result<(i64, bool)> {
         let Some(probes) = &mut self.probes else {
-            return Ok((ledger.clock.now(), false));
+            return Ok((log.clock.now(), false));
         };
-        let drained = probes.drain(&ledger.clock, &mut ledger.recorder, |event| {
+        let drained = probes.drain(&log.clock, &mut log.recorder, |event| {
             if let HostEvent::Call {
                 tid,
                 time_ns,
@@ -361,14 +359,14 @@ impl Host {
                 ..
             } = event
             {
-                self.relief.saw_hit(tid, time_ns);
+                self.launch_probes.saw_hit(tid, time_ns);
             }
             self.router.hold(event);
         })?;
         if let Some(gap) = drained.gap {
             let sources = [Source::CudaCalls, Source::Gc, Source::Ops];
-            ledger.missed(
-                &sources[..2 + usize::from(self.server == Server::Uprobes)],
+            log.missed(
+                &sources[..2 + usize::from(self.provider == OpsProvider::Uprobes)],
                 gap,
             );
         }
@@ -376,11 +374,11 @@ impl Host {
     }
 
     /// Says that both the probes' and the sidecar's events have been read up to a time.
-    pub fn advance(&mut self, reached_ns: i64, ledger: &mut Ledger) -> Result<()> {
-        self.router.release(reached_ns, &mut ledger.recorder);
+    pub fn advance(&mut self, reached_ns: i64, log: &mut SourceLog) -> Result<()> {
+        self.router.release(reached_ns, &mut log.recorder);
         self.watermark_ns = self.watermark_ns.max(reached_ns - LATENESS_NS);
         self.router.watch.advance(self.watermark_ns);
-        Ok(ledger.recorder.advance(self.watermark_ns)?)
+        Ok(log.recorder.advance(self.watermark_ns)?)
     }
 
     /// No more events will come, so a step that waits for the next one to begin has ended.

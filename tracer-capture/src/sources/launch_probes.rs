@@ -1,6 +1,6 @@
 //! Decides when CUPTI's API records may stand in for the launch probes.
 //!
-//! A record has its launch's thread and time too, and costs no trap. The probes are relieved only
+//! A record has its launch's thread and time too, and costs no trap. The probes are removed only
 //! once they have shown that the two clocks agree. They return when records stop coming, as they
 //! do if another profiler takes CUPTI over, and stay for good after any loss.
 
@@ -18,7 +18,7 @@ const SILENCE_NS: i64 = 1_500_000_000;
 const MAX_HITS: usize = 1 << 16;
 
 #[derive(Default)]
-pub struct Relief {
+pub struct LaunchProbePolicy {
     /// Recent launches that the probes saw, roughly in order of time.
     hits: VecDeque<(i64, Tid)>,
     judged: u32,
@@ -28,7 +28,7 @@ pub struct Relief {
     heard_ns: i64,
 }
 
-impl Relief {
+impl LaunchProbePolicy {
     pub fn saw_hit(&mut self, tid: Tid, time_ns: i64) {
         if self.hits.len() == MAX_HITS {
             self.hits.pop_front();
@@ -70,14 +70,14 @@ mod tests {
     use super::*;
 
     /// Launches 40 µs apart, which take 6 µs by a clock that is `skew_ns` ahead.
-    fn after_launches(skew_ns: i64) -> Relief {
-        let mut relief = Relief::default();
+    fn after_launches(skew_ns: i64) -> LaunchProbePolicy {
+        let mut policy = LaunchProbePolicy::default();
         let times = (1..200).map(|launch| launch * 40_000);
         times
             .clone()
-            .for_each(|time_ns| relief.saw_hit(Tid(1), time_ns));
+            .for_each(|time_ns| policy.saw_hit(Tid(1), time_ns));
         for time_ns in times {
-            relief.saw_record(&ApiCall {
+            policy.saw_record(&ApiCall {
                 tid: Tid(1),
                 correlation_id: 1,
                 start_ns: time_ns + 1_000 + skew_ns,
@@ -87,7 +87,7 @@ mod tests {
                 name: NameId(0),
             });
         }
-        relief
+        policy
     }
 
     #[test]
@@ -99,8 +99,8 @@ mod tests {
 
     #[test]
     fn probes_return_on_silence_or_loss() {
-        let mut relief = after_launches(0);
-        assert!(relief.needs_probes(0, true));
-        assert!(relief.needs_probes(2 * SILENCE_NS, false));
+        let mut policy = after_launches(0);
+        assert!(policy.needs_probes(0, true));
+        assert!(policy.needs_probes(2 * SILENCE_NS, false));
     }
 }

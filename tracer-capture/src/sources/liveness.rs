@@ -9,13 +9,13 @@ use tracer_process::job::Job;
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
-pub struct Presence {
+pub struct Liveness {
     thread: Option<Task>,
     looked_at: Option<Instant>,
     misses: u32,
 }
 
-impl Presence {
+impl Liveness {
     /// To be repeated. One miss proves nothing: the job's next program may load the sidecar anew.
     pub fn has_ended(&mut self, job: &Job) -> bool {
         if self.looked_at.is_none_or(|it| it.elapsed() >= LOOK_EVERY) {

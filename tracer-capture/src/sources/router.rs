@@ -11,7 +11,7 @@ use tracer_store::event::{BACKWARD, Ending, HostEvent, SpanKind, SpanToken};
 
 use super::step_on::StepOn;
 use crate::sidecar::Observed;
-use crate::source_log::Ledger;
+use crate::source_log::SourceLog;
 
 /// Only a job that writes nonsense to its ring holds up this many.
 const MAX_HELD: usize = 1 << 20;
@@ -71,8 +71,8 @@ impl Router {
     }
 
     #[inline]
-    pub fn observe(&mut self, observed: Observed, ledger: &mut Ledger) {
-        let (clock, recorder) = (&ledger.clock, &mut ledger.recorder);
+    pub fn observe(&mut self, observed: Observed, log: &mut SourceLog) {
+        let (clock, recorder) = (&log.clock, &mut log.recorder);
         let shift = |time_ns: i64| clock.since_epoch(time_ns as u64);
         let is_row = self.shows_passes || !matches!(observed, Observed::Backward(_));
         match observed {

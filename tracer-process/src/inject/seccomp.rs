@@ -11,7 +11,7 @@ use super::tracee::Tracee;
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 /// What `pthread_create` passes to `clone`.
 const THREAD_FLAGS: u32 = 0x003d_0f00;
-const MAX_STEPS: usize = 100_000;
+const MAX_INSTRUCTIONS: usize = 100_000;
 
 macro_rules! calls {
     ($($name:ident)*) => { &[$((libc::$name, stringify!($name))),*] };
@@ -113,18 +113,18 @@ fn outcomes(filter: &[sock_filter], call: i64) -> Outcomes {
         if !seen.insert(state) {
             continue;
         }
-        let (Some(step), ..MAX_STEPS) = (filter.get(position), seen.len()) else {
+        let (Some(instruction), ..MAX_INSTRUCTIONS) = (filter.get(position), seen.len()) else {
             return WORST;
         };
-        let (code, next) = (u32::from(step.code), position + 1);
+        let (code, next) = (u32::from(instruction.code), position + 1);
         let operand = if code & libc::BPF_X == 0 {
-            Some(step.k)
+            Some(instruction.k)
         } else {
             x
         };
         let loaded = match code & 0xe0 {
-            libc::BPF_IMM => Some(step.k),
-            libc::BPF_ABS => input(call, step.k),
+            libc::BPF_IMM => Some(instruction.k),
+            libc::BPF_ABS => input(call, instruction.k),
             _ => None,
         };
         match code & 0x07 {
@@ -138,12 +138,12 @@ fn outcomes(filter: &[sock_filter], call: i64) -> Outcomes {
             libc::BPF_MISC if code & libc::BPF_TXA == 0 => x = a,
             libc::BPF_MISC => a = x,
             libc::BPF_JMP if code & 0xf0 == libc::BPF_JA => {
-                pending.push((next + step.k as usize, a, x));
+                pending.push((next + instruction.k as usize, a, x));
                 continue;
             }
             libc::BPF_JMP => {
                 let result = a.zip(operand).and_then(|(a, b)| compare(code & 0xf0, a, b));
-                for (way, skip) in [(true, step.jt), (false, step.jf)] {
+                for (way, skip) in [(true, instruction.jt), (false, instruction.jf)] {
                     if result != Some(!way) {
                         pending.push((next + usize::from(skip), a, x));
                     }
@@ -152,7 +152,7 @@ fn outcomes(filter: &[sock_filter], call: i64) -> Outcomes {
             }
             libc::BPF_RET => {
                 let value = if code & libc::BPF_A == 0 {
-                    Some(step.k)
+                    Some(instruction.k)
                 } else {
                     a
                 };

@@ -34,7 +34,7 @@ pub fn stack<'a>(modules: &'a Modules, mut registers: Registers) -> Option<Vec<F
         let module = modules.containing(code)?;
         let entry = Entry::find(modules.memory, module.unwind_index?, code)?;
         let word_at = |address| modules.memory.read(address);
-        let (function, caller) = entry.step(&word_at, &mut context, code, &registers)?;
+        let (function, caller) = entry.unwind(&word_at, &mut context, code, &registers)?;
         frames.push(Frame { module, function });
         match caller {
             Some(caller) => registers = caller,
@@ -94,7 +94,7 @@ impl Entry {
     }
 
     /// The function's start, and its caller's registers unless it is the outermost.
-    pub fn step(
+    pub fn unwind(
         &self,
         word_at: &dyn Fn(u64) -> Option<u64>,
         context: &mut UnwindContext<usize>,

@@ -86,9 +86,6 @@ pub struct Record {
     /// Print what the eBPF programs log
     #[arg(short, long)]
     pub verbose: bool,
-    /// Attach as on a kernel without uprobe_multi
-    #[arg(long, hide = true)]
-    pub single_links: bool,
     /// Launch this command and trace it
     #[arg(last = true)]
     pub command: Vec<OsString>,
@@ -117,7 +114,6 @@ impl Record {
             keep: self.keep,
             baseline: self.baseline,
             inject: !self.no_inject,
-            single_links: self.single_links,
         };
         match options.needs_sidecar() {
             true if self.level == Level::Minimal => Err(

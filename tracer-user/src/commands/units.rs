@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use tracer_capture::windows::parse_time;
 
 pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
@@ -24,19 +25,10 @@ pub fn parse_percent(text: &str) -> Result<f64, &'static str> {
 }
 
 pub fn parse_size(text: &str) -> Result<u64, &'static str> {
-    const ADVICE: &str = "give a size of at least 10KB with its unit, such as 500MB or 2GB";
-    let text = text.trim().to_ascii_lowercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let (prefix, base) = match unit.strip_suffix("ib") {
-        Some(prefix) => (prefix, 1024_f64),
-        None => (unit.strip_suffix('b').unwrap_or(unit), 1000_f64),
-    };
-    let power = ["", "k", "m", "g", "t"]
-        .iter()
-        .position(|&it| it == prefix)
-        .ok_or(ADVICE)?;
-    let bytes = number.trim().parse::<f64>().or(Err(ADVICE))? * base.powi(power as i32);
-    (bytes >= 1e4).then_some(bytes as u64).ok_or(ADVICE)
+    let size = text.parse::<ByteSize>().ok();
+    let size = size.filter(|&size| size >= ByteSize::kb(10));
+    let size = size.ok_or("give a size of at least 10KB with its unit, such as 500MB or 2GB")?;
+    Ok(size.as_u64())
 }
 
 #[cfg(test)]

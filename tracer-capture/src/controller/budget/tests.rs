@@ -44,9 +44,9 @@ fn run(jobs: &[Job]) -> Outcome {
             .zip(&mut ranks)
             .filter(|it| it.0.first_step <= step)
         {
-            let (member, meter, usage, last) = rank.get_or_insert_with(|| {
-                let (member, usage) = (budgets[job.node].join(now_ns), Usage::default());
-                (member, Meter::new(now_ns, usage), usage, Mode::ALL)
+            let (budget, meter, usage, last) = rank.get_or_insert_with(|| {
+                let (budget, usage) = (budgets[job.node].join(now_ns), Usage::default());
+                (budget, Meter::new(now_ns, usage), usage, Mode::ALL)
             });
             let was_stalled = now_ns - before_ns > 2 * STEP_NS;
             let status = Status {
@@ -56,7 +56,7 @@ fn run(jobs: &[Job]) -> Outcome {
                 cupti_lingers: job.cupti_lingers,
                 measured: None,
             };
-            let (mode, chosen) = member.mode(now_ns, meter.costs(now_ns, status));
+            let (mode, chosen) = budget.mode(now_ns, meter.costs(now_ns, status));
             if step < job.idle_steps {
                 continue;
             }

@@ -13,7 +13,7 @@ use tracer_store::system::{Counter, SystemEvent};
 
 use self::nvml::{News, Reader};
 use super::Monitor;
-use crate::source_log::Ledger;
+use crate::source_log::SourceLog;
 
 /// NVML itself samples most of its figures no more often.
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -24,13 +24,13 @@ struct Counters {
     /// When the job was last looked at, and its CPU time then.
     last: Option<(i64, Duration)>,
     nvml: Option<Reader>,
-    /// How many of the ledger's GPUs the reader knows.
+    /// How many of the log's GPUs the reader knows.
     gpus: usize,
 }
 
-pub fn monitor(job: &Arc<Job>, ledger: &mut Ledger) -> Option<Box<dyn Monitor>> {
+pub fn monitor(job: &Arc<Job>, log: &mut SourceLog) -> Option<Box<dyn Monitor>> {
     let cpu_clock = clock_getcpuclockid(Pid::from_raw(job.pid() as i32)).ok()?;
-    ledger.live(Source::Counters, ledger.clock.now());
+    log.live(Source::Counters, log.clock.now());
     Some(Box::new(Counters {
         job: Arc::clone(job),
         cpu_clock,
@@ -42,11 +42,11 @@ pub fn monitor(job: &Arc<Job>, ledger: &mut Ledger) -> Option<Box<dyn Monitor>> 
 
 impl Counters {
     /// A reading holds until the next, so a rate is stamped with the start of its interval.
-    fn read_host(&mut self, now_ns: i64, ledger: &mut Ledger) -> Option<()> {
+    fn read_host(&mut self, now_ns: i64, log: &mut SourceLog) -> Option<()> {
         let used = Duration::from(self.cpu_clock.now().ok()?);
         let resident = self.job.resident_bytes().filter(|&bytes| bytes > 0)?;
         let mut record = |name, time_ns, value| {
-            ledger.recorder.system(SystemEvent::Counter(Counter {
+            log.recorder.system(SystemEvent::Counter(Counter {
                 name,
                 device: None,
                 time_ns,
@@ -61,18 +61,18 @@ impl Counters {
         Some(())
     }
 
-    fn read_gpus(&mut self, ledger: &mut Ledger) {
-        for &gpu in &ledger.gpus[std::mem::replace(&mut self.gpus, ledger.gpus.len())..] {
-            let start = || Reader::start(ledger.clock, INTERVAL);
+    fn read_gpus(&mut self, log: &mut SourceLog) {
+        for &gpu in &log.gpus[std::mem::replace(&mut self.gpus, log.gpus.len())..] {
+            let start = || Reader::start(log.clock, INTERVAL);
             self.nvml.get_or_insert_with(start).watch(gpu);
         }
         for news in self.nvml.iter().flat_map(Reader::news) {
             match news {
                 News::Reading(counter) => {
-                    ledger.live(Source::Nvml, counter.time_ns);
-                    ledger.recorder.system(SystemEvent::Counter(counter));
+                    log.live(Source::Nvml, counter.time_ns);
+                    log.recorder.system(SystemEvent::Counter(counter));
                 }
-                News::Failure(note) => ledger.warn(Source::Nvml, &note),
+                News::Failure(note) => log.warn(Source::Nvml, &note),
             }
         }
     }
@@ -80,14 +80,14 @@ impl Counters {
 
 impl Monitor for Counters {
     /// They are read from outside the job, and so go on between windows.
-    fn switch(&mut self, _: bool, _: &mut Ledger) {}
+    fn switch(&mut self, _: bool, _: &mut SourceLog) {}
 
-    fn poll(&mut self, ledger: &mut Ledger) {
-        let now_ns = ledger.clock.now();
+    fn poll(&mut self, log: &mut SourceLog) {
+        let now_ns = log.clock.now();
         let is_due = |(then_ns, _)| now_ns - then_ns >= INTERVAL.as_nanos() as i64;
         if self.last.is_none_or(is_due) {
-            self.read_host(now_ns, ledger);
+            self.read_host(now_ns, log);
         }
-        self.read_gpus(ledger);
+        self.read_gpus(log);
     }
 }

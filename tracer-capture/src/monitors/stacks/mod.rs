@@ -29,7 +29,7 @@ use self::program::Program;
 use self::python::PythonNames;
 use super::Monitor;
 use crate::ring;
-use crate::source_log::Ledger;
+use crate::source_log::SourceLog;
 
 /// Stands for the frames beyond those that could be followed.
 const CUT: &str = "[more frames]";
@@ -45,11 +45,11 @@ struct Stacks {
     dropped: u64,
 }
 
-pub fn monitor(job: &Arc<Job>, ledger: &mut Ledger) -> Option<Box<dyn Monitor>> {
-    match Stacks::start(job, ledger) {
+pub fn monitor(job: &Arc<Job>, log: &mut SourceLog) -> Option<Box<dyn Monitor>> {
+    match Stacks::start(job, log) {
         Ok(stacks) => return Some(Box::new(stacks)),
         Err(_) if job.has_exited() => {}
-        Err(error) => ledger.warn(Source::Stacks, &format!("no stacks: {error:#}")),
+        Err(error) => log.warn(Source::Stacks, &format!("no stacks: {error:#}")),
     }
     None
 }
@@ -61,8 +61,8 @@ pub fn try_out() -> Result<()> {
 }
 
 impl Stacks {
-    fn start(job: &Arc<Job>, ledger: &mut Ledger) -> Result<Self> {
-        let (pid, namespace, clock) = (job.pid(), job.namespace()?, ledger.clock);
+    fn start(job: &Arc<Job>, log: &mut SourceLog) -> Result<Self> {
+        let (pid, namespace, clock) = (job.pid(), job.namespace()?, log.clock);
         let python = Interpreter::find(job)?.map(|python| -> Result<_> {
             let (layout, memory) = (Layout::of(&python)?, python.memory);
             Ok(Objects { memory, layout })
@@ -74,7 +74,7 @@ impl Stacks {
             python: walk.unwrap_or_default(),
         })?;
         let python = python.transpose().unwrap_or_else(|error| {
-            ledger.warn(Source::Stacks, &format!("no Python frames: {error}"));
+            log.warn(Source::Stacks, &format!("no Python frames: {error}"));
             None
         });
         let memory = Memory::open(job)?;
@@ -115,40 +115,40 @@ fn as_frame(text: &str) -> Rc<str> {
 }
 
 impl Monitor for Stacks {
-    fn switch(&mut self, is_on: bool, ledger: &mut Ledger) {
+    fn switch(&mut self, is_on: bool, log: &mut SourceLog) {
         if !is_on {
-            ledger.ended(Source::Stacks, ledger.clock.now());
+            log.ended(Source::Stacks, log.clock.now());
             return self.program.stop();
         }
         match self.program.start(&self.job) {
             Ok(has_every_thread) => {
-                ledger.live(Source::Stacks, ledger.clock.now());
+                log.live(Source::Stacks, log.clock.now());
                 if !has_every_thread {
                     let note = "threads kept starting while the sampler attached, so the stacks \
                         of some may be missing";
-                    ledger.warn(Source::Stacks, note);
+                    log.warn(Source::Stacks, note);
                 }
             }
             Err(error) => {
                 self.program.stop();
-                ledger.warn(Source::Stacks, &format!("no stacks: {error}"));
+                log.warn(Source::Stacks, &format!("no stacks: {error}"));
             }
         }
     }
 
-    fn poll(&mut self, ledger: &mut Ledger) {
+    fn poll(&mut self, log: &mut SourceLog) {
         let samples = self.samples.try_iter();
-        samples.for_each(|sample| ledger.recorder.system(SystemEvent::Sample(sample)));
+        samples.for_each(|sample| log.recorder.system(SystemEvent::Sample(sample)));
         let dropped = self.program.dropped();
         let new = dropped.saturating_sub(std::mem::replace(&mut self.dropped, dropped));
-        ledger.recorder.lost(Loss::StacksDropped, new);
+        log.recorder.lost(Loss::StacksDropped, new);
     }
 
-    fn finish(&mut self, ledger: &mut Ledger) {
-        self.switch(false, ledger);
+    fn finish(&mut self, log: &mut SourceLog) {
+        self.switch(false, log);
         self.running = None;
         let samples = self.samples.iter();
-        samples.for_each(|sample| ledger.recorder.system(SystemEvent::Sample(sample)));
-        self.poll(ledger);
+        samples.for_each(|sample| log.recorder.system(SystemEvent::Sample(sample)));
+        self.poll(log);
     }
 }

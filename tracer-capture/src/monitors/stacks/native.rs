@@ -87,7 +87,7 @@ impl NativeNames {
             }
             frames.push(Rc::clone(&place.name));
             let entry = place.entry.as_ref();
-            match entry.and_then(|it| it.step(&word_at, &mut self.context, code, &registers)) {
+            match entry.and_then(|it| it.unwind(&word_at, &mut self.context, code, &registers)) {
                 Some((_, Some(caller))) => registers = caller,
                 stepped => return Some(stepped.is_some()),
             }

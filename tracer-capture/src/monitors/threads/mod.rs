@@ -16,7 +16,7 @@ use self::program::Program;
 use self::tracker::Tracker;
 use super::Monitor;
 use crate::ring;
-use crate::source_log::Ledger;
+use crate::source_log::SourceLog;
 
 const RECORDS_A_POLL: usize = 32 << 10;
 /// A stretch that goes on is cut this often, so that it reaches the disk.
@@ -38,7 +38,7 @@ struct Threads {
     dropped_before: u32,
 }
 
-pub fn monitor(job: &Arc<Job>, ledger: &mut Ledger) -> Option<Box<dyn Monitor>> {
+pub fn monitor(job: &Arc<Job>, log: &mut SourceLog) -> Option<Box<dyn Monitor>> {
     let namespace = job.namespace().ok()?;
     let mut sources = vec![Source::ThreadStates, Source::FileIo];
     // In every release, the GIL holds the only futexes in `_PyRuntime`.
@@ -47,12 +47,12 @@ pub fn monitor(job: &Arc<Job>, ledger: &mut Ledger) -> Option<Box<dyn Monitor>> 
     sources.extend(futexes.is_some().then_some(Source::Gil));
     let program = Program::load(namespace.inode, futexes.unwrap_or_default());
     let program = program
-        .inspect_err(|error| warn(&sources, &error.to_string(), ledger))
+        .inspect_err(|error| warn(&sources, &error.to_string(), log))
         .ok()?;
     if let Err(error) = gil
         && !job.has_exited()
     {
-        ledger.warn(Source::Gil, &format!("no GIL waits: {error:#}"));
+        log.warn(Source::Gil, &format!("no GIL waits: {error:#}"));
     }
     Some(Box::new(Threads {
         job: Arc::clone(job),
@@ -73,29 +73,29 @@ pub fn try_out() -> Result<()> {
     Program::load(0, 0..0)?.attach()
 }
 
-fn warn(sources: &[Source], reason: &str, ledger: &mut Ledger) {
+fn warn(sources: &[Source], reason: &str, log: &mut SourceLog) {
     let note = format!("no thread states, GIL waits or file I/O: {reason}");
-    sources.iter().for_each(|&it| ledger.warn(it, &note));
+    sources.iter().for_each(|&it| log.warn(it, &note));
 }
 
 impl Threads {
-    fn start(&mut self, ledger: &mut Ledger) -> Result<()> {
+    fn start(&mut self, log: &mut SourceLog) -> Result<()> {
         self.program.attach()?;
-        self.survey(&Arc::clone(&self.job), ledger)?;
-        self.flushed_ns = ledger.clock.now();
-        (self.sources.iter()).for_each(|&source| ledger.live(source, self.flushed_ns));
+        self.survey(&Arc::clone(&self.job), log)?;
+        self.flushed_ns = log.clock.now();
+        (self.sources.iter()).for_each(|&source| log.live(source, self.flushed_ns));
         Ok(())
     }
 
     /// A process is followed before its threads and children are listed, so none slips between.
-    fn survey(&mut self, process: &Job, ledger: &Ledger) -> Result<()> {
+    fn survey(&mut self, process: &Job, log: &SourceLog) -> Result<()> {
         let namespace = process.namespace().ok();
         let Some(Namespace { pid, .. }) = namespace.filter(|it| it.inode == self.namespace.inode)
         else {
             return Ok(());
         };
         self.program.follow(pid)?;
-        let since_ns = ledger.clock.now();
+        let since_ns = log.clock.now();
         for status in process.threads().filter_map(|it| it.status().ok()) {
             let tid = status.nspid.and_then(|it| it.last().copied());
             let ids = (pid, tid.unwrap_or(status.pid) as u32);
@@ -104,63 +104,60 @@ impl Threads {
                 self.tracker.add(ids, &status.name, is_running, since_ns);
             }
         }
-        (process.children()).try_for_each(|child| self.survey(&child, ledger))
+        (process.children()).try_for_each(|child| self.survey(&child, log))
     }
 
     /// Returns whether every record so far has been read.
-    fn drain(&mut self, limit: usize, ledger: &mut Ledger) -> bool {
+    fn drain(&mut self, limit: usize, log: &mut SourceLog) -> bool {
         let is_empty = self.program.drain(limit, |record| {
-            let time_ns = ledger.clock.since_epoch(record.time_ns);
+            let time_ns = log.clock.since_epoch(record.time_ns);
             if record.dropped > self.dropped_before {
                 self.dropped_before = record.dropped;
-                let out = &mut |event| ledger.recorder.system(event);
+                let out = &mut |event| log.recorder.system(event);
                 self.tracker.forget(self.latest_ns, out);
-                ledger.missed(&self.sources, self.latest_ns..time_ns);
+                log.missed(&self.sources, self.latest_ns..time_ns);
             }
-            let out = &mut |event| ledger.recorder.system(event);
+            let out = &mut |event| log.recorder.system(event);
             self.tracker.feed(&record, time_ns, out);
             self.latest_ns = time_ns;
         });
         let dropped = self.program.dropped();
         let new = dropped.saturating_sub(std::mem::replace(&mut self.dropped, dropped));
-        ledger.recorder.lost(Loss::StatesDropped, new);
+        log.recorder.lost(Loss::StatesDropped, new);
         is_empty && dropped as u32 == self.dropped_before
     }
 
-    fn stop(&mut self, ledger: &mut Ledger) {
-        let end_ns = ledger.clock.now();
+    fn stop(&mut self, log: &mut SourceLog) {
+        let end_ns = log.clock.now();
         self.program.detach();
-        let is_whole = self.drain(usize::MAX, ledger);
+        let is_whole = self.drain(usize::MAX, log);
         let end_ns = if is_whole { end_ns } else { self.latest_ns };
         self.dropped_before = self.dropped as u32;
-        let out = &mut |event| ledger.recorder.system(event);
+        let out = &mut |event| log.recorder.system(event);
         self.tracker.forget(end_ns, out);
-        (self.sources.iter()).for_each(|&source| ledger.ended(source, end_ns));
+        (self.sources.iter()).for_each(|&source| log.ended(source, end_ns));
     }
 }
 
 impl Monitor for Threads {
-    fn switch(&mut self, is_on: bool, ledger: &mut Ledger) {
+    fn switch(&mut self, is_on: bool, log: &mut SourceLog) {
         if std::mem::replace(&mut self.is_on, is_on) == is_on {
             return;
         }
         if !is_on {
-            self.stop(ledger);
-        } else if let Err(error) = self.start(ledger) {
-            self.switch(false, ledger);
+            self.stop(log);
+        } else if let Err(error) = self.start(log) {
+            self.switch(false, log);
             let reason = format!("the kernel refused: {}", ring::reason(&error));
-            warn(&self.sources, &reason, ledger);
+            warn(&self.sources, &reason, log);
         }
     }
 
-    fn poll(&mut self, ledger: &mut Ledger) {
-        let whole_ns = ledger.clock.now() - LATENESS_NS;
-        if self.is_on
-            && self.drain(RECORDS_A_POLL, ledger)
-            && whole_ns - self.flushed_ns >= FLUSH_NS
-        {
+    fn poll(&mut self, log: &mut SourceLog) {
+        let whole_ns = log.clock.now() - LATENESS_NS;
+        if self.is_on && self.drain(RECORDS_A_POLL, log) && whole_ns - self.flushed_ns >= FLUSH_NS {
             self.flushed_ns = whole_ns;
-            let out = &mut |event| ledger.recorder.system(event);
+            let out = &mut |event| log.recorder.system(event);
             self.tracker.flush(whole_ns, out);
         }
     }

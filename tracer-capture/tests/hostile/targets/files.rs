@@ -51,10 +51,10 @@ pub fn mapped_library(bytes: &[u8]) -> usize {
         return 0;
     };
     module.padding().for_each(|it| assert!(it.start <= it.end));
-    let step = |name| {
+    let unwind = |name| {
         let code = module.symbol(&memory, name)?.wrapping_add(2);
         let entry = Entry::find(&memory, module.unwind_index?, code)?;
-        entry.step(
+        entry.unwind(
             &|it| memory.read(it),
             &mut UnwindContext::new(),
             code,
@@ -62,7 +62,7 @@ pub fn mapped_library(bytes: &[u8]) -> usize {
         )
     };
     let names = ["cuLaunchKernel", "ncclAllReduce", "calloc"];
-    names.into_iter().filter_map(step).count()
+    names.into_iter().filter_map(unwind).count()
 }
 
 pub fn python(bytes: &[u8]) -> usize {
