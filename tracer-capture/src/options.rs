@@ -79,6 +79,15 @@ impl Options {
         }
     }
 
+    /// For how long a process is recorded, in words.
+    pub(crate) fn extent(&self) -> String {
+        match (self.duration, &self.windows) {
+            (Some(duration), _) => format!("for {}", humantime::format_duration(duration)),
+            (None, Some(_)) => "until its last window ends".into(),
+            (None, None) => "until it exits or you press Ctrl-C".into(),
+        }
+    }
+
     pub(crate) fn selects(&self, rank: u32) -> bool {
         (self.ranks.as_ref()).is_none_or(|all| all.iter().any(|it| it.contains(&rank)))
     }

@@ -12,19 +12,18 @@ use tracer_process::job::{Hint, Job, is_launcher, pid_options, setting};
 
 use crate::caller::Caller;
 use crate::console::{Console, say};
-use crate::controller::Mode;
+use crate::controller::{Mode, OpsProvider};
 use crate::interrupt::Interrupt;
 use crate::options::{Level, Options};
 use crate::ranks::output::{Claim, Output};
 use crate::ranks::status::{RankStatus, decide};
 use crate::ranks::tree::Tree;
-use crate::session::Session;
 use crate::session::mailbox::Mailbox;
-use crate::session::thread::{Start, arrive, load_probes, open_log};
+use crate::session::thread::load_probes;
 use crate::session::viewer::Viewer;
+use crate::session::{Session, Start};
 use crate::sidecar::{NVTX_VARIABLE, Sidecar};
 use crate::sources::device::Device;
-use crate::sources::host::OpsProvider;
 use crate::{ranks, waiter};
 
 /// Captures running processes, or the ranks that they have launched. Returns whether there is a
@@ -84,21 +83,16 @@ pub fn watch(pid: u32, options: &Options, viewer: &mut dyn Viewer) -> Result<()>
     if job.is_launcher() || !job.libraries()?.iter().any(|it| it.kind.is_traceable()) {
         return Err(nothing_to_trace(&job));
     }
-    let log = open_log(Recorder::live(), options, Console::new(true));
-    let probes = load_probes(options)?;
-    let why_no_probes = probes.as_ref().err().map(|error| format!("{error:#}"));
-    let session = Session::new(
-        Arc::clone(&job),
-        options,
-        log,
-        probes,
-        None,
-        Mailbox::default(),
+    let (probes, outlets) = (
+        load_probes(options)?,
+        (Recorder::live(), Console::new(true)),
     );
-    let (mut session, libraries) = arrive(session, &job, &why_no_probes, &interrupt)?;
-    let shown = session.record(Some(libraries), &interrupt, Some(viewer));
+    let (start, mailbox) = (Start::Running, Mailbox::default());
+    let mut session = Session::new(job, options, outlets, probes, start, mailbox);
+    let shown = session.run(&interrupt, Some(viewer));
+    // Before the session, which then says what it has held back.
     viewer.close();
-    shown.and(session.abandon())
+    shown.map(drop)
 }
 
 /// A launched job, which may still be running, and how its capture went, as [`attach`] tells it.

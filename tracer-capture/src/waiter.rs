@@ -2,6 +2,7 @@
 //!
 //! When the process that they started ends, sudo closes the job's terminal, and Slurm, systemd and
 //! a container's init end the job. So that process does nothing but wait, and a child of it traces.
+//! `ps` shows it as `job-keeper`.
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::Mode;
+use super::{Mode, Observations};
 
 /// What each thing is taken to cost the job, in nanoseconds.
 const HIT_NS: f64 = 4_000.0;
@@ -33,7 +33,7 @@ pub struct Usage {
 }
 
 impl Usage {
-    fn host_ns(&self) -> f64 {
+    pub(super) fn host_ns(&self) -> f64 {
         self.hits as f64 * HIT_NS
             + self.stubbed as f64 * STUBBED_NS
             + self.observed as f64 * OBSERVED_NS
@@ -54,18 +54,6 @@ pub struct Costs {
     pub cupti_lingers: bool,
     /// Everything that can be on is.
     pub is_whole: bool,
-}
-
-/// What a rank's session knows at one moment.
-#[derive(Clone, Copy)]
-pub struct Status {
-    pub usage: Usage,
-    /// What is on, unless a source is on its way.
-    pub actual: Option<Mode>,
-    pub is_whole: bool,
-    pub cupti_lingers: bool,
-    /// The 95% interval of what all sources together add to a step.
-    pub measured: Option<(f64, f64)>,
 }
 
 /// A cost over the recent time in which its source was on.
@@ -131,28 +119,34 @@ impl Meter {
         self.quantiles = None;
     }
 
-    pub fn costs(&mut self, now_ns: i64, status: Status) -> Costs {
+    /// `measured` is the 95% interval of what all sources together add to a step.
+    pub fn costs(
+        &mut self,
+        now_ns: i64,
+        seen: &Observations,
+        measured: Option<(f64, f64)>,
+    ) -> Costs {
         let elapsed_ns = (now_ns - std::mem::replace(&mut self.now_ns, now_ns)) as f64;
-        let before = std::mem::replace(&mut self.usage, status.usage);
-        let host_ns = status.usage.host_ns() - before.host_ns();
-        let mut device_ns = (status.usage.launches - before.launches) as f64 * LAUNCH_NS;
+        let before = std::mem::replace(&mut self.usage, seen.usage);
+        let host_ns = seen.usage.host_ns() - before.host_ns();
+        let mut device_ns = (seen.usage.launches - before.launches) as f64 * LAUNCH_NS;
         let step_ns = self.quantiles().map(|[median_ns, _]| median_ns);
         let memory_ns = MEMORY_NS.max(MEMORY_STEPS * step_ns.unwrap_or(0.0));
 
-        let has_device = status.actual.is_some_and(|it| it.device);
+        let has_device = seen.actual.is_some_and(|it| it.device);
         let device_on_ns = if has_device { elapsed_ns } else { 0.0 };
         self.device.add(device_ns, device_on_ns, memory_ns);
-        if status.cupti_lingers && !has_device {
+        if seen.cupti_lingers && !has_device {
             device_ns = device_ns.max(self.device.share() * elapsed_ns);
         }
-        match status.actual {
+        match seen.actual {
             Some(Mode { ops: true, .. }) => self.ops.add(host_ns, elapsed_ns, memory_ns),
             Some(_) => self.steps.add(host_ns, elapsed_ns, memory_ns),
             None => self.switching_ns += elapsed_ns,
         }
 
         let priced = self.ops.share() + self.device.share();
-        let correction = match status.measured {
+        let correction = match measured {
             Some((low, high)) if priced > 0.0 => {
                 (priced.max(low).min(high) / priced).max(LEAST_CORRECTION)
             }
@@ -166,8 +160,8 @@ impl Meter {
             spent_ns: self.spent_ns,
             stalls_ns: self.stalls_ns,
             step_ns,
-            cupti_lingers: status.cupti_lingers,
-            is_whole: status.is_whole,
+            cupti_lingers: seen.cupti_lingers,
+            is_whole: seen.is_whole,
         }
     }
 

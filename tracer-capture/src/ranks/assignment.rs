@@ -9,8 +9,8 @@ use tracer_store::writer::{Attempt, Place};
 use super::status::{RankStatus, Seen, decide};
 use super::{Coordinator, LATE_LIMIT, SessionHandle};
 use crate::console::say;
+use crate::session::Start;
 use crate::session::mailbox::{Stage, Work};
-use crate::session::thread::Start;
 
 /// Each costs a collector, and a sidecar in a process that may be no worker.
 const MOST_TRIALS: usize = 8;
@@ -197,7 +197,7 @@ impl Coordinator<'_, '_> {
         let instructions = &mut session.mailbox.messages().instructions;
         instructions.place = place;
         instructions.world_size = seen.group.and_then(|it| it.size).filter(|&it| it > 1);
-        instructions.is_doubted = has_lively_child
+        instructions.may_be_launcher = has_lively_child
             && seen.group.is_none()
             && seen.work < Work::StepsOrKernels
             && seen.is_asleep

@@ -27,8 +27,9 @@ use crate::console::say;
 use crate::interrupt::Interrupt;
 use crate::options::Options;
 use crate::probes::Probes;
+use crate::session::Start;
 use crate::session::mailbox::{Instructions, Mailbox, Work};
-use crate::session::thread::{Outcome, SessionSetup, Start};
+use crate::session::thread::{Outcome, SessionSetup};
 
 const POLL: Duration = Duration::from_millis(10);
 const LOOK_EVERY: Duration = Duration::from_millis(100);

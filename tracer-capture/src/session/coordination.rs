@@ -1,14 +1,11 @@
-//! A session's side of its [`Mailbox`](crate::session::mailbox::Mailbox).
+//! A session's side of its [`Mailbox`](super::mailbox::Mailbox).
 
 use anyhow::Result;
 use tracer_store::Source;
 use tracer_store::lockstep::Anchors;
-use tracer_store::rows::StepRow;
 
 use super::mailbox::{Stage, Work};
 use super::{POLL, Session};
-use crate::controller::Pace;
-use crate::interrupt::Interrupt;
 
 /// A launcher that builds a model runs fewer.
 const MANY_OPS: u64 = 1000;
@@ -17,13 +14,8 @@ const UNMATCHED: &str = "this capture's steps could not be matched with those of
 
 impl Session<'_> {
     /// The rank that its rows have.
-    pub fn rank(&self) -> Option<i32> {
+    fn rank(&self) -> Option<i32> {
         Some(self.instructions.place.as_ref()?.rank)
-    }
-
-    /// Whether its rows are wanted: as a rank's, or by a viewer.
-    pub(super) fn is_placed(&self) -> bool {
-        self.rank().is_some() || self.log.recorder.is_live()
     }
 
     /// Tells the coordinator what the job has shown, and carries out its instructions.
@@ -58,17 +50,16 @@ impl Session<'_> {
         {
             recorder.shift_steps(shift)?;
         }
-        if let Pace::Windows(timetable) = &mut self.pace {
-            timetable.shift = instructions.shift;
-        }
         self.instructions = instructions;
         Ok(())
     }
 
-    pub(super) fn show_steps(&self, steps: &[StepRow]) {
+    /// Takes the steps that have ended, for the controller and for the other ranks.
+    pub(super) fn collect_steps(&mut self) {
+        let steps = self.host.take_steps();
         let track = &mut self.mailbox.messages().track;
-        let is_recorded = |it: &&StepRow| track.since_ns > 0 && it.start_ns < self.end_ns;
-        for step in steps.iter().filter(is_recorded) {
+        let is_recorded = |start_ns| self.host.router.is_recording(start_ns);
+        for step in steps.iter().filter(|it| is_recorded(it.start_ns)) {
             // The count starts again when a better sign of steps is found.
             if step.step == 0 {
                 track.starts = Anchors::default();
@@ -78,9 +69,11 @@ impl Session<'_> {
                 .starts
                 .note(step.step.saturating_add(1), step.start_ns + step.dur_ns);
         }
-        if !steps.is_empty() {
+        if let Some(last) = steps.last() {
+            self.last_step = Some(last.step);
             track.meetings = self.log.recorder.meetings();
         }
+        self.steps.extend(steps);
     }
 
     fn work(&self) -> Work {
@@ -91,14 +84,6 @@ impl Session<'_> {
         } else {
             Work::Little
         }
-    }
-
-    pub(super) fn await_others(&mut self, interrupt: &Interrupt) -> Result<()> {
-        self.mailbox.messages().stage = Stage::Ready;
-        while self.instructions.must_wait && !interrupt.is_raised() && !self.job_exited {
-            self.step()?;
-        }
-        Ok(())
     }
 
     /// Returns the process's rank, which its last moments may have earned it.

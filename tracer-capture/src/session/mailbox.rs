@@ -1,5 +1,5 @@
-//! What the coordinator and one session tell each other: the rank that the process has, and how its steps
-//! are numbered. Both may change while it is recorded.
+//! What the coordinator and one session tell each other: the rank that the process has, and how
+//! its steps are numbered. Both may change while it is recorded.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -41,7 +41,7 @@ pub struct Instructions {
     /// Set until the other ranks are ready, so that all begin together.
     pub must_wait: bool,
     /// Set while it may only be waiting for its workers to start, so that its time does not run.
-    pub is_doubted: bool,
+    pub may_be_launcher: bool,
     /// Set when the process has become another rank, which another session is to record.
     pub must_end: bool,
     /// The answer to [`Stage::Ending`] for a process that is no rank.

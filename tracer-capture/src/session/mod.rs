@@ -1,7 +1,7 @@
-//! One capture, from timing the untraced job to the finished trace.
+//! One process's capture. It reads the sources, tells the [`Controller`] what they show, and
+//! carries out its answer. It decides nothing itself.
 
 mod coordination;
-mod ending;
 pub mod mailbox;
 mod size_limit;
 pub mod thread;
@@ -9,25 +9,29 @@ pub mod viewer;
 
 use std::fs::File;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::Result;
-use tracer_join::Selection;
+use anyhow::{Result, bail};
+use tracer_join::{Recorder, Selection};
 use tracer_process::job::{Job, Library, LibraryKind};
 use tracer_store::Source;
 use tracer_store::lockstep::Track;
+use tracer_store::rows::StepRow;
+use tracer_store::writer::Attempt;
 
-use self::mailbox::{Instructions, Mailbox};
+use self::mailbox::{Instructions, Mailbox, Stage};
 use self::size_limit::SizeLimit;
 use self::viewer::{Sight, Viewer};
-use crate::controller::stopwatch::{LEAST_STEPS, Stopwatch};
-use crate::controller::{Meter, Mode, Pace, Plan, Status, Timetable, Usage};
+use crate::console::Console;
+use crate::controller::{
+    Action, Controller, Ending, Mode, Observations, OpsProvider, Settings, Usage,
+};
 use crate::interrupt::Interrupt;
 use crate::monitors::Monitors;
 use crate::options::{Level, Options};
 use crate::probes::Probes;
 use crate::source_log::SourceLog;
-use crate::sources::device::Device;
+use crate::sources::device::{Device, NOT_STARTED};
 use crate::sources::host::Host;
 use crate::sources::libraries::{Found, Watcher};
 use crate::sources::stuck::Stuck;
@@ -36,213 +40,354 @@ use crate::windows::Windows;
 /// Hits do not wake the collector, as that would cost the job's threads; it looks this often.
 const POLL: Duration = Duration::from_millis(10);
 const SHOW_EVERY_NS: i64 = 1_000_000_000;
-const LEAD_IN: Duration = Duration::from_millis(20);
-const CUPTI_START_LIMIT: Duration = Duration::from_secs(60);
-/// Steps are timed for this long in each mode, or longer if the job shows steps but too few.
-const TIMING: Duration = Duration::from_millis(300);
-const TIMING_LIMIT: Duration = Duration::from_secs(3);
+/// How long a collector that is behind goes on reading before it switches the sources off.
+const CATCH_UP_NS: i64 = 10_000_000_000;
+
+/// How a session begins.
+pub enum Start {
+    /// The process was at work before we came, so its untraced steps are timed first.
+    Running,
+    /// It has only just loaded libtorch or CUDA.
+    Starting,
+    /// We started it, with the sidecar and its hooks for NVTX.
+    Launched(Box<Device>, Option<File>),
+}
 
 pub struct Session<'a> {
     job: Arc<Job>,
     options: &'a Options,
+    controller: Controller<'a>,
     log: SourceLog,
     host: Host,
     device: Device,
     monitors: Monitors,
-    stopwatch: Stopwatch,
-    pace: Pace<'a>,
-    size_limit: SizeLimit,
-    wanted: Mode,
-    obeyed: Mode,
-    last_step: Option<u32>,
     stuck: Stuck,
+    size_limit: SizeLimit,
     mailbox: Mailbox,
     /// Those that have been carried out.
     instructions: Instructions,
-    end_ns: i64,
+    /// The latest that the controller has asked for.
+    mode: Mode,
+    /// Those that the process had when we came, and what looks for more while it is recorded.
+    libraries: Vec<Library>,
+    watcher: Option<Watcher>,
+    /// Those that the controller has yet to hear of.
+    steps: Vec<StepRow>,
+    last_step: Option<u32>,
+    why_no_probes: Option<String>,
+    was_running: bool,
     is_nvtx_injected: bool,
-    job_exited: bool,
+    has_begun: bool,
+    /// Whether the process had exited when recording ended.
+    ended_by_exit: bool,
 }
 
 impl<'a> Session<'a> {
     pub fn new(
         job: Arc<Job>,
         options: &'a Options,
-        mut log: SourceLog,
+        (recorder, console): (Recorder, Console),
         probes: Result<Probes>,
-        launched: Option<Device>,
+        start: Start,
         mailbox: Mailbox,
     ) -> Self {
-        let device = launched.unwrap_or_else(|| Device::for_running(options, probes.is_ok()));
-        let recorder = &mut log.recorder;
-        recorder.set_tentative(true);
-        match options.windows.clone() {
-            Some(Windows::Steps(steps)) => {
-                recorder.select(Selection::Steps(Box::new(move |step| steps.contains(step))));
-                recorder.await_shift();
-            }
-            Some(Windows::Durations(ranges)) => recorder.select(Selection::Durations(ranges)),
-            None if options.budget.is_some() => recorder.select(Selection::WholeSteps),
-            None => {}
+        let mut log = SourceLog::new(configure(recorder, options), console);
+        if !options.inject {
+            let note = "--no-inject was given: leave it out to record kernels and copies";
+            log.explain_absence(Source::Cupti, note);
         }
-        if let Some(name) = &options.step_on {
-            recorder.step_on(name);
-        }
-        if let Some(duration) = options.keep {
-            recorder.keep(duration, options.max_bytes);
-        }
-        Self {
-            host: Host::new(probes, options, &mut log),
+        let was_running = matches!(start, Start::Running);
+        let (device, nvtx) = match start {
+            Start::Launched(device, nvtx) => (*device, nvtx),
+            _ => (Device::for_running(options, probes.is_ok()), None),
+        };
+        let why_no_probes = probes.as_ref().err().map(|error| format!("{error:#}"));
+        let host = Host::new(probes, options, &mut log);
+        let mut session = Self {
+            controller: Controller::new(Settings {
+                duration: options.duration,
+                baseline: options.baseline,
+                windows: options.windows.as_ref(),
+                budget: options.budget.as_ref(),
+                was_running,
+                provider: host.provider,
+                has_probes: host.has_probes(),
+                needs_sidecar: options.needs_sidecar(),
+            }),
             monitors: Monitors::new(&job, options),
             job,
             options,
             log,
+            host,
             device,
-            stopwatch: Stopwatch::default(),
-            pace: Pace::Steady,
-            size_limit: SizeLimit::default(),
-            wanted: Mode::OFF,
-            obeyed: Mode::OFF,
-            last_step: None,
             stuck: Stuck::default(),
+            size_limit: SizeLimit::default(),
             mailbox,
             instructions: Instructions::default(),
-            end_ns: i64::MAX,
+            mode: Mode::OFF,
+            libraries: Vec::new(),
+            watcher: None,
+            steps: Vec::new(),
+            last_step: None,
+            why_no_probes,
+            was_running,
             is_nvtx_injected: false,
-            job_exited: false,
+            has_begun: false,
+            ended_by_exit: false,
+        };
+        // The sidecar's NVTX hooks are probed before a launched job has loaded them.
+        if let Some(file) = nvtx {
+            let (path, brief) = ("the sidecar".into(), session.host.brief());
+            session.adopt(Found::in_file(
+                LibraryKind::Nvtx,
+                path,
+                || Ok(file),
+                brief.as_ref(),
+            ));
+            session.is_nvtx_injected = true;
         }
+        session
     }
 
-    /// Times a running job's steps, then brings in every source and waits until each is live.
-    pub fn arrive(&mut self, libraries: &[Library], interrupt: &Interrupt) -> Result<()> {
-        self.log.console.status("attaching");
-        // The sidecar enters while the probes are planned.
-        self.device.has_torch = libraries.iter().any(|it| it.kind == LibraryKind::Torch);
-        self.obey();
-        for library in libraries {
-            self.adopt(Found::plan(library, self.host.brief().as_ref()));
-        }
-        self.host.start(&self.job)?;
-        self.step()?;
-        while self.device.is_starting() && !interrupt.is_raised() && !self.job_exited {
-            self.step()?;
-        }
-        self.time_steps("timing the job's steps before tracing", || {
-            interrupt.is_raised()
-        })?;
-
-        let waiting = Instant::now();
-        self.wanted = Mode::ALL;
-        self.step()?;
-        while self.device.is_starting() && !interrupt.is_raised() && !self.job_exited {
-            if waiting.elapsed() > CUPTI_START_LIMIT {
-                let note = "CUPTI had not started after a minute, so recording began without it";
-                self.log.warn(Source::Cupti, note);
-                break;
-            }
-            self.log
-                .console
-                .status("waiting for CUPTI to start, which can take 15 s");
-            self.step()?;
-        }
-        self.await_others(interrupt)?;
-        // A head start, to see the ops that are under way when the window opens.
-        self.obey();
-        std::thread::sleep(LEAD_IN);
-        Ok(())
-    }
-
-    /// Probes the sidecar's NVTX hooks, before a launched job has loaded them.
-    pub fn probe_nvtx(&mut self, sidecar: File) {
-        let (path, brief) = ("the sidecar".into(), self.host.brief());
-        self.adopt(Found::in_file(
-            LibraryKind::Nvtx,
-            path,
-            || Ok(sidecar),
-            brief.as_ref(),
-        ));
-        self.is_nvtx_injected = true;
-    }
-
-    pub fn has_any_source(&self) -> bool {
-        self.log.has_any_source() || self.host.sees_steps()
-    }
-
-    /// Records until there is nothing more to record, the user interrupts or the job exits.
-    /// `known` is `None` for a job that has just been launched.
-    pub fn record(
+    /// Runs until the job has been left. A `viewer` is shown what would otherwise be stored.
+    pub fn run(
         &mut self,
-        known: Option<Vec<Library>>,
         interrupt: &Interrupt,
         mut viewer: Option<&mut dyn Viewer>,
-    ) -> Result<()> {
-        self.host.start(&self.job)?;
-        self.follow_instructions()?;
-        self.begin(known.is_none());
-        let watcher = Watcher::start(
-            Arc::clone(&self.job),
-            known.unwrap_or_default(),
-            self.host.brief(),
-        );
-        if let Some(viewer) = &viewer {
-            self.log.console.give_way(viewer.covers_messages());
-        }
-        let (mut since_ns, mut shown_ns) = (None, 0);
-        while !interrupt.is_raised() && !self.job_exited && !self.instructions.must_end {
-            while let Some(found) = watcher.next() {
-                self.adopt(found);
-            }
-            let now_ns = self.log.clock.now();
-            let Some(mode) = self.next_mode(now_ns) else {
-                break;
+    ) -> Result<Ending> {
+        self.enter()?;
+        let (mut is_behind, mut has_exited) = (false, false);
+        let (mut goes_on, mut shown_ns) = (Ok(true), 0);
+        loop {
+            let is_full =
+                self.watcher.is_some() && self.size_limit.is_reached(self.options, &mut self.log);
+            let seen = Observations {
+                is_interrupted: interrupt.is_raised(),
+                is_unwanted: interrupt.is_dismissed() || viewer.is_some(),
+                must_end: self.instructions.must_end || is_full || !matches!(goes_on, Ok(true)),
+                is_behind,
+                has_exited,
+                ..self.observe()
             };
-            self.wanted = mode;
-            self.step()?;
-            if self.device.has_driver && viewer.is_none() {
-                let work = self.device.launches + self.last_step.map_or(0, u64::from);
-                self.stuck.watch(&self.job, work, now_ns);
+            let now_ns = self.log.clock.now();
+            for action in self.controller.tick(now_ns, &seen) {
+                if let Some(ending) = self.carry_out(action, &mut viewer)? {
+                    return goes_on.and(self.conclude(ending));
+                }
             }
-            let is_placed = self.is_placed();
-            if since_ns.is_none() && is_placed && self.has_any_source() {
-                since_ns = Some(self.log.clock.now());
+            self.switch_sources();
+            match &mut viewer {
+                _ if self.watcher.is_none() => {}
+                Some(viewer) => goes_on = self.show(&mut **viewer, now_ns, &mut shown_ns),
+                None if self.device.has_driver => {
+                    let work = self.device.launches + self.last_step.map_or(0, u64::from);
+                    self.stuck.watch(&self.job, work, now_ns);
+                }
+                None => {}
+            }
+            has_exited = (self.job).exits_within(if is_behind { Duration::ZERO } else { POLL });
+            is_behind = self.poll()?;
+        }
+    }
+
+    /// Stores the rest after [`Ending::Recorded`]. Returns the process's rank, if it is one, and
+    /// the attempt of a process that takes its place.
+    fn finish(mut self) -> Result<Option<(i32, Attempt)>> {
+        self.host.settle_steps();
+        self.collect_steps();
+        let Some(rank) = self.settle_rank()? else {
+            self.discard();
+            return Ok(None);
+        };
+        let seen = self.observe();
+        self.controller.tick(self.log.clock.now(), &seen);
+        self.explain();
+        let [ops, device] = [Source::Ops, Source::Cupti].map(|it| self.log.has_started(it));
+        let mut recorder = self.log.recorder;
+        recorder.inflation(self.controller.inflation(ops, device));
+        Ok(Some((rank, recorder.finish_attempt()?.1)))
+    }
+
+    /// Removes what has been stored of the job.
+    pub fn discard(self) {
+        self.log.recorder.discard();
+    }
+
+    fn enter(&mut self) -> Result<()> {
+        if self.was_running {
+            self.log.console.status("attaching");
+            let libraries = self.job.libraries()?;
+            self.device.has_torch = libraries.iter().any(|it| it.kind == LibraryKind::Torch);
+            // The sidecar enters while the probes are planned.
+            self.switch_sources();
+            for library in &libraries {
+                self.adopt(Found::plan(library, self.host.brief().as_ref()));
+            }
+            self.libraries = libraries;
+        }
+        self.host.start(&self.job)?;
+        self.follow_instructions()
+    }
+
+    fn observe(&mut self) -> Observations {
+        let (host, device) = (&mut self.host, &self.device);
+        let ops = host.is_on().filter(|_| !device.is_entering());
+        let actual = ops
+            .zip(device.is_on())
+            .map(|(ops, device)| Mode { ops, device });
+        Observations {
+            must_wait: self.instructions.must_wait,
+            has_rank: self.instructions.place.is_some() || self.log.recorder.is_live(),
+            may_be_launcher: self.instructions.may_be_launcher,
+            is_stopped: self.controller.awaits_sidecar() && self.job.is_stopped(),
+            steps: std::mem::take(&mut self.steps),
+            step_shift: self.instructions.shift,
+            usage: Usage {
+                hits: host.hits(),
+                stubbed: device.span_counts.0,
+                observed: device.span_counts.1,
+                launches: device.launches,
+            },
+            actual,
+            is_whole: actual.is_some() && (host.is_whole() || !device.has_torch),
+            covered_from_ns: host.covered_from_ns(),
+            has_tier: host.tier.is_some(),
+            has_had_source: self.log.has_any_source(),
+            is_starting: device.is_starting(),
+            is_sidecar_gone: device.is_over(),
+            sidecar_failure: host.sidecar_failure.take(),
+            cupti_is_on: device.is_on(),
+            cupti_since_ns: device.first_live_ns,
+            is_cupti_joining: device.is_cupti_joining(),
+            cupti_lingers: device.cupti_lingers(),
+            ..Observations::default()
+        }
+    }
+
+    fn carry_out(
+        &mut self,
+        action: Action,
+        viewer: &mut Option<&mut dyn Viewer>,
+    ) -> Result<Option<Ending>> {
+        match action {
+            Action::Switch(mode) => self.mode = mode,
+            Action::HandOver(provider) => self.host.provider = provider,
+            Action::Ready => self.mailbox.messages().stage = Stage::Ready,
+            Action::Begin(begin_ns) => {
+                self.begin(begin_ns);
+                (viewer.iter()).for_each(|it| self.log.console.give_way(it.covers_messages()));
+            }
+            Action::Announce => {
                 self.log.recorder.set_tentative(false);
                 if viewer.is_none() {
-                    self.announce();
+                    self.log
+                        .console
+                        .announce(self.job.pid(), &self.options.extent());
                 }
             }
-            if let Some(viewer) = &mut viewer {
-                if now_ns - shown_ns >= SHOW_EVERY_NS {
-                    shown_ns = now_ns;
-                    viewer.show(self.sight())?;
-                }
-                if !viewer.goes_on()? {
-                    break;
-                }
+            Action::End(end_ns) => self.end(end_ns)?,
+            Action::Leave => {
+                viewer.iter_mut().for_each(|it| it.close());
+                self.stop_watching();
+                self.device.stop();
             }
-            if since_ns
-                .is_some_and(|it| is_placed && self.is_time_up(it) && !self.instructions.is_doubted)
-                || self.size_limit.is_reached(self.options, &mut self.log)
-            {
-                break;
+            Action::Done(ending) => return Ok(Some(ending)),
+            Action::Status(status) => self.log.console.status(status),
+            Action::Progress(elapsed) => {
+                (self.log.console).progress(elapsed, &self.log.recorder.progress())
             }
+            Action::Say(message) => self.log.console.say(&message),
+            Action::Warn(source, note) => self.log.warn(source, &note),
+        }
+        Ok(None)
+    }
+
+    fn begin(&mut self, begin_ns: i64) {
+        // Nothing is read meanwhile, so the spans that open now reach the recorder.
+        let lead_ns = (begin_ns - self.log.clock.now()).max(0);
+        std::thread::sleep(Duration::from_nanos(lead_ns as u64));
+        self.log.recorder.begin(begin_ns);
+        self.host.begin(begin_ns);
+        (self.has_begun, self.last_step) = (true, None);
+        self.mailbox.messages().track = Track {
+            since_ns: begin_ns,
+            ..Track::default()
+        };
+        let (job, known) = (Arc::clone(&self.job), std::mem::take(&mut self.libraries));
+        self.watcher = Some(Watcher::start(job, known, self.host.brief()));
+    }
+
+    fn end(&mut self, end_ns: i64) -> Result<()> {
+        self.ended_by_exit = self.job.has_exited();
+        self.log.recorder.end(end_ns);
+        self.host.end(end_ns);
+        self.stop_watching();
+        while self.drain()?.0 < end_ns && self.log.clock.now() - end_ns < CATCH_UP_NS {}
+        self.host.close_collectives(&self.job, &mut self.log);
+        for call in self.stuck.calls(&self.job, end_ns) {
+            self.log.recorder.collective(call);
         }
         Ok(())
     }
 
-    fn begin(&mut self, is_launched: bool) {
-        let now_ns = self.log.clock.now();
-        self.log.recorder.begin(now_ns);
-        self.host.begin(now_ns);
-        self.stopwatch.begin(now_ns);
-        self.last_step = None;
-        self.mailbox.messages().track = Track {
-            since_ns: now_ns,
-            ..Track::default()
-        };
-        if let Some(windows) = self.options.windows.clone() {
-            let step_ns = self.stopwatch.baseline_ns();
-            self.pace = Pace::Windows(Timetable::new(windows, now_ns, is_launched, step_ns));
+    fn stop_watching(&mut self) {
+        self.watcher = None;
+        self.monitors.finish(&mut self.log);
+    }
+
+    /// Fails, with the reason, for a running process that was never recorded.
+    fn conclude(&mut self, ending: Ending) -> Result<Ending> {
+        let pid = self.job.pid();
+        match ending {
+            Ending::InterruptedEarly => {
+                bail!("interrupted before recording began, so there is no trace")
+            }
+            Ending::NothingToRecord => {
+                let reason = self.why_no_probes.as_deref();
+                let reason = reason.unwrap_or("the warnings above say why");
+                bail!("nothing can be recorded from process {pid}: {reason}");
+            }
+            Ending::Abandoned if self.job.has_exited() => {
+                self.log.console.say(&format!("process {pid} has exited"));
+            }
+            _ => {}
         }
+        self.host.stop().map(|()| ending)
+    }
+
+    fn explain(&mut self) {
+        let step_on = self.host.router.step_on.as_ref();
+        let unseen = step_on.and_then(|it| it.complaint(self.log.recorder.names()));
+        for complaint in self.controller.complaints().into_iter().chain(unseen) {
+            self.log.warn(Source::Ops, &complaint);
+        }
+        let no_ops = match self.options.level {
+            Level::Minimal => "--level minimal records no operators",
+            _ if self.host.provider == OpsProvider::Sidecar && self.device.has_torch => NOT_STARTED,
+            _ => "the job has not loaded libtorch",
+        };
+        for (source, note) in [
+            (Source::Ops, no_ops),
+            (Source::CudaCalls, "the job has not used CUDA"),
+            (Source::Cupti, "the job has not used a GPU"),
+        ] {
+            self.log.explain_absence(source, note);
+        }
+    }
+
+    /// Returns whether the viewer goes on.
+    fn show(&mut self, viewer: &mut dyn Viewer, now_ns: i64, shown_ns: &mut i64) -> Result<bool> {
+        if now_ns - *shown_ns >= SHOW_EVERY_NS {
+            *shown_ns = now_ns;
+            viewer.show(Sight {
+                pid: self.job.pid(),
+                command: self.job.command(),
+                now_ns,
+                glance: self.log.recorder.glance(),
+                untraced_step_ns: self.controller.untraced_step_ns(),
+            })?;
+        }
+        viewer.goes_on()
     }
 
     fn adopt(&mut self, found: Found) {
@@ -254,182 +399,61 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// What should be on now, or `None` when the last window is over.
-    fn next_mode(&mut self, now_ns: i64) -> Option<Mode> {
-        let (usage, actual) = (self.usage(), self.actual());
-        // A process that is no rank has no steps, for which a burst would wait in vain.
-        match (&self.options.budget, &self.pace, self.is_placed()) {
-            (Some(budget), Pace::Steady, true) => {
-                self.pace = Pace::Budget(budget.join(now_ns), Meter::new(now_ns, usage));
-            }
-            (_, Pace::Budget(..), false) => self.pace = Pace::Steady,
-            _ => {}
-        }
-        let (budget, meter) = match &mut self.pace {
-            Pace::Steady => return Some(Mode::ALL),
-            Pace::Windows(timetable) => return timetable.mode(now_ns),
-            Pace::Budget(budget, meter) => (budget, meter),
-        };
-        let status = Status {
-            usage,
-            actual,
-            is_whole: actual.is_some() && (self.host.is_whole() || !self.device.has_torch),
-            cupti_lingers: self.device.cupti_lingers(),
-            measured: self.stopwatch.recent_interval(now_ns),
-        };
-        let (mode, plan) = budget.mode(now_ns, meter.costs(now_ns, status));
-        let note = match plan {
-            Some(Plan::AllInBursts) => {
-                "CUPTI alone would take most of the budget or more, so \
-                device activity is sampled too: a larger --budget records more of it"
-            }
-            Some(Plan::Nothing) if !status.cupti_lingers => {
-                "watching steps takes the whole budget, so only they are recorded: use a larger --budget"
-            }
-            Some(Plan::Nothing) => {
-                "this CUPTI cannot be unloaded, and may take the whole budget \
-                even while it is off, so only steps are recorded: use a larger --budget, or CUDA 12.6"
-            }
-            _ => return Some(mode),
-        };
-        self.log.warn(Source::Cupti, note);
-        Some(mode)
-    }
-
-    fn usage(&self) -> Usage {
-        let (stubbed, observed) = self.device.span_counts;
-        Usage {
-            hits: self.host.hits(),
-            stubbed,
-            observed,
-            launches: self.device.launches,
-        }
-    }
-
-    /// What is on, unless a source is on its way in or out.
-    fn actual(&self) -> Option<Mode> {
-        let ops = self.host.is_on().filter(|_| !self.device.is_entering())?;
-        self.device.is_on().map(|device| Mode { ops, device })
-    }
-
-    fn sight(&mut self) -> Sight {
-        Sight {
-            pid: self.job.pid(),
-            command: self.job.command(),
-            now_ns: self.log.clock.now(),
-            glance: self.log.recorder.glance(),
-            untraced_step_ns: self.stopwatch.baseline_ns(),
-        }
-    }
-
-    fn is_time_up(&self, since_ns: i64) -> bool {
-        // The duration is that of whole data, so it starts again when CUPTI joins late.
-        let whole_ns = since_ns.max(self.device.first_live_ns.unwrap_or(0));
-        let elapsed = Duration::from_nanos((self.log.clock.now() - whole_ns).max(0) as u64);
-        self.log
-            .console
-            .progress(elapsed, &self.log.recorder.progress());
-        let is_joining = self.device.is_cupti_joining();
-        let grace = if is_joining {
-            CUPTI_START_LIMIT
-        } else {
-            Duration::ZERO
-        };
-        self.options
-            .duration
-            .is_some_and(|duration| elapsed >= duration.saturating_add(grace))
-    }
-
-    fn announce(&mut self) {
-        let until = match (self.options.duration, &self.pace) {
-            (Some(duration), _) => format!("for {}", humantime::format_duration(duration)),
-            (None, Pace::Windows(_)) => "until its last window ends".into(),
-            (None, _) => "until it exits or you press Ctrl-C".into(),
-        };
-        self.log.console.announce(self.job.pid(), &until);
-    }
-
-    /// Lets the job run in the wanted mode for long enough to time its steps.
-    fn time_steps(&mut self, status: &'static str, is_cancelled: impl Fn() -> bool) -> Result<()> {
-        let activity = |it: &Self| (it.host.hits(), it.device.span_counts);
-        let (start, before) = (Instant::now(), activity(self));
-        while self.host.sees_steps() && !self.job_exited && !is_cancelled() {
-            let needs_more =
-                activity(self) != before && self.stopwatch.steps_in(self.wanted) < LEAST_STEPS;
-            let limit = if needs_more { TIMING_LIMIT } else { TIMING };
-            if start.elapsed() >= self.options.baseline.unwrap_or(limit) {
-                break;
-            }
-            self.log.console.status(status);
-            self.step()?;
-        }
-        Ok(())
-    }
-
-    /// Switches sources to what is wanted.
-    fn obey(&mut self) {
-        let orders = self.host.provider.orders(self.wanted, self.options.level);
-        let now_ns = self.log.clock.now();
-        // Attaching stalls the job, which must not count against the steps before it.
-        if std::mem::replace(&mut self.obeyed, self.wanted) != self.wanted {
-            self.stopwatch.note(None, now_ns);
-        }
-        self.device.order(orders, &self.job, now_ns);
-        self.host.arrange(&self.job, self.wanted.ops, &mut self.log);
+    /// To be repeated, since a library that is loaded later must follow the mode too.
+    fn switch_sources(&mut self) {
+        let (job, log, level) = (&self.job, &mut self.log, self.options.level);
+        let orders = self.host.provider.orders(self.mode, level);
+        self.device.order(orders, job, log.clock.now());
+        self.host.arrange(job, self.mode.ops, log);
         // A launched job is worth watching once it has become what it was launched for.
-        let is_watched = self.wanted.ops && (self.device.has_torch || self.device.has_driver);
-        if self.monitors.switch(is_watched, &mut self.log) && self.options.level != Level::Minimal {
-            self.host
-                .watch_collectives(&self.job, is_watched, &mut self.log);
+        let is_watched = self.mode.ops && (self.device.has_torch || self.device.has_driver);
+        if self.monitors.switch(is_watched, log) && level != Level::Minimal {
+            self.host.watch_collectives(job, is_watched, log);
             if self.options.system {
-                self.host.watch_stalls(&self.job, is_watched, &mut self.log);
+                self.host.watch_stalls(job, is_watched, log);
             }
         }
-        self.stopwatch.note(self.actual(), self.log.clock.now());
     }
 
-    /// Moves what has arrived into the trace, then rests unless more is waiting. Returns whether
-    /// another step is due at once, as it is when the job has just exited.
-    fn step(&mut self) -> Result<bool> {
+    /// Moves what has arrived into the trace. Returns whether more is waiting.
+    fn poll(&mut self) -> Result<bool> {
+        while let Some(found) = self.watcher.as_ref().and_then(Watcher::next) {
+            self.adopt(found);
+        }
         self.follow_instructions()?;
-        let (_, more) = self.drain()?;
-        self.device
-            .check_liveness(&self.job, &mut self.log, &mut self.host);
-        self.count_steps();
-        self.obey();
-        let exited_before = self.job_exited;
-        self.job_exited = self
-            .job
-            .exits_within(if more { Duration::ZERO } else { POLL });
-        Ok(more || self.job_exited != exited_before)
+        let (_, is_behind) = self.drain()?;
+        (self.device).check_liveness(&self.job, &mut self.log, &mut self.host);
+        self.collect_steps();
+        Ok(is_behind)
     }
 
     /// Returns the time up to which host events have been read, and whether more are waiting.
     fn drain(&mut self) -> Result<(i64, bool)> {
-        let (probed_ns, has_hits) = self.host.drain(&mut self.log)?;
-        let (reached_ns, has_records) = self.device.poll(probed_ns, &mut self.log, &mut self.host);
-        self.monitors.poll(&mut self.log);
-        self.host.advance(reached_ns, &mut self.log)?;
+        let (log, host) = (&mut self.log, &mut self.host);
+        let (probed_ns, has_hits) = host.drain(log)?;
+        let (reached_ns, has_records) = self.device.poll(probed_ns, log, host);
+        self.monitors.poll(log);
+        host.advance(reached_ns, log)?;
         Ok((reached_ns, has_hits || has_records))
     }
+}
 
-    fn count_steps(&mut self) {
-        if self.device.cupti_lingers() {
-            self.stopwatch.close_baseline();
+fn configure(mut recorder: Recorder, options: &Options) -> Recorder {
+    recorder.set_tentative(true);
+    match options.windows.clone() {
+        Some(Windows::Steps(steps)) => {
+            recorder.select(Selection::Steps(Box::new(move |step| steps.contains(step))));
+            recorder.await_shift();
         }
-        let steps = self.host.take_steps();
-        self.show_steps(&steps);
-        for step in steps {
-            self.last_step = Some(step.step);
-            let mode = self.stopwatch.saw_step(&step);
-            match &mut self.pace {
-                Pace::Steady => {}
-                _ if step.start_ns + step.dur_ns > self.end_ns => {}
-                Pace::Windows(timetable) => {
-                    timetable.saw_step(&step, self.host.has_covered(step.start_ns));
-                }
-                Pace::Budget(_, meter) => meter.saw_step(step.dur_ns, mode.is_none()),
-            }
-        }
+        Some(Windows::Durations(ranges)) => recorder.select(Selection::Durations(ranges)),
+        None if options.budget.is_some() => recorder.select(Selection::WholeSteps),
+        None => {}
     }
+    if let Some(name) = &options.step_on {
+        recorder.step_on(name);
+    }
+    if let Some(duration) = options.keep {
+        recorder.keep(duration, options.max_bytes);
+    }
+    recorder
 }

@@ -10,7 +10,7 @@ use tracer_store::event::{ApiCall, CallClass, DeviceEvent, Kernel};
 use tracer_store::losses::Loss;
 use tracer_store::{Source, Tier};
 
-use super::host::{Host, OpsProvider};
+use super::host::Host;
 use super::liveness::Liveness;
 use crate::options::Options;
 use crate::sidecar::{Detail, Observed, Orders, Sidecar, State, Torch};
@@ -189,8 +189,7 @@ impl Device {
 
     /// Hands PyTorch over to the uprobes if the job runs on without the sidecar that served it.
     pub fn check_liveness(&mut self, job: &Job, log: &mut SourceLog, host: &mut Host) {
-        let is_expected =
-            host.provider == OpsProvider::Sidecar && host.sees_steps() && !self.stopping;
+        let is_expected = host.follows_sidecar() && host.tier.is_some() && !self.stopping;
         // Without uprobes, the job's next program is worth waiting for.
         let can_act = host.has_probes() || self.is_over();
         if is_expected && can_act && !self.job_exits && self.liveness.has_ended(job) {
@@ -246,7 +245,7 @@ impl Device {
         let paused_ns = sidecar.paused_ns();
         self.job_exits = sidecar.job_exits();
         let is_awaited = self.has_torch
-            && host.provider == OpsProvider::Sidecar
+            && host.follows_sidecar()
             && match torch {
                 Torch::Awaited => self.orders.steps,
                 Torch::Steps { .. } => self.orders.ops,
@@ -271,7 +270,7 @@ impl Device {
         } else if has_left && behind.is_none() {
             sidecar.abandon_ops(until, &mut self.unclosed);
         }
-        if host.provider == OpsProvider::Sidecar {
+        if host.follows_sidecar() {
             (self.observed.drain(..)).for_each(|it| host.router.observe(it, log));
         }
         self.observed.clear();

@@ -11,7 +11,7 @@ use tracer_store::{Source, Tier};
 use super::launch_probes::LaunchProbePolicy;
 use super::libraries::Found;
 use super::router::Router;
-use crate::controller::Mode;
+use crate::controller::{Mode, OpsProvider};
 use crate::options::{Level, Options};
 use crate::probes::plan::{Brief, Scope};
 use crate::probes::{Probes, Wanted};
@@ -24,14 +24,6 @@ const NO_COLLECTOR: &str = "no garbage collections: this Python is stripped, and
     markers that can be used. One from conda, pyenv or uv shows them";
 /// A thread may be held up between stamping an event and placing it in its ring.
 const LATENESS_NS: i64 = 20_000_000;
-
-/// What sees PyTorch's steps and operators.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum OpsProvider {
-    Sidecar,
-    Uprobes,
-    Nobody,
-}
 
 impl OpsProvider {
     pub fn choose(options: &Options, has_probes: bool) -> Self {
@@ -55,11 +47,11 @@ impl OpsProvider {
 pub struct Host {
     probes: Option<Probes>,
     pub provider: OpsProvider,
+    /// Why the sidecar does not serve PyTorch, until the controller has heard of it.
+    pub sidecar_failure: Option<String>,
     /// Once steps are seen.
     pub tier: Option<Tier>,
     level: Level,
-    /// Whether more is asked for than uprobes can give.
-    needs_sidecar: bool,
     pub launch_probes: LaunchProbePolicy,
     pub router: Router,
     /// The sources whose libraries are probed.
@@ -93,7 +85,7 @@ impl Host {
             probes: probes.ok(),
             tier: None,
             level: options.level,
-            needs_sidecar: options.needs_sidecar(),
+            sidecar_failure: None,
             launch_probes: LaunchProbePolicy::default(),
             router: Router::new(options.step_on.as_deref(), makes_rows),
             planned: Vec::new(),
@@ -121,13 +113,12 @@ impl Host {
         self.has_probes() && self.level != Level::Minimal
     }
 
-    pub fn sees_steps(&self) -> bool {
-        self.tier.is_some() && self.provider != OpsProvider::Nobody
-    }
-
-    /// Whether all the operators that can be recorded have been, since a time.
-    pub fn has_covered(&self, time_ns: i64) -> bool {
-        !self.can_record_ops() || self.last_switched_on_ns <= time_ns
+    /// Since when all the operators that can be recorded last have been.
+    pub fn covered_from_ns(&self) -> i64 {
+        match self.can_record_ops() {
+            true => self.last_switched_on_ns,
+            false => i64::MIN,
+        }
     }
 
     pub fn is_whole(&self) -> bool {
@@ -302,14 +293,21 @@ impl Host {
         unfinished.for_each(|call| log.recorder.collective(call));
     }
 
+    pub fn follows_sidecar(&self) -> bool {
+        self.provider == OpsProvider::Sidecar && self.sidecar_failure.is_none()
+    }
+
     /// Follows what the sidecar says of itself.
     pub fn follow(&mut self, torch: Torch, log: &mut SourceLog) {
         let (tier, since_ns, has_ops) = match torch {
-            _ if self.provider != OpsProvider::Sidecar => return,
+            _ if !self.follows_sidecar() => return,
             Torch::Awaited => return,
             Torch::Steps { tier, since_ns } => (tier, since_ns, false),
             Torch::Ops { tier, since_ns } => (tier, since_ns, true),
-            Torch::Unavailable(reason) => return self.do_without_sidecar(&reason, log),
+            Torch::Unavailable(reason) => {
+                (self.ops_since_ns, self.sidecar_failure) = (None, Some(reason));
+                return log.ended(Source::Ops, self.watermark_ns);
+            }
         };
         // A short pause can come and go between two looks.
         if let Some(earlier_ns) = self.ops_since_ns.take_if(|it| !has_ops || *it != since_ns) {
@@ -323,26 +321,6 @@ impl Host {
         if has_ops {
             log.live(Source::Ops, since_ns);
             (self.ops_since_ns, self.last_switched_on_ns) = (Some(since_ns), since_ns);
-        }
-    }
-
-    fn do_without_sidecar(&mut self, reason: &str, log: &mut SourceLog) {
-        log.ended(Source::Ops, self.watermark_ns);
-        self.ops_since_ns = None;
-        if !self.has_probes() {
-            log.warn(Source::Ops, &format!("no operators or steps: {reason}"));
-            self.provider = OpsProvider::Nobody;
-            return;
-        }
-        self.provider = OpsProvider::Uprobes;
-        if self.needs_sidecar {
-            let note = format!(
-                "{reason}; uprobes record the working operators instead, without shapes or memory"
-            );
-            log.warn(Source::Ops, &note);
-        } else {
-            let message = format!("using uprobes, which slow the job more than stubs: {reason}");
-            log.console.say(&message);
         }
     }
 

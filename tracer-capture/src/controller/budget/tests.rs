@@ -1,5 +1,6 @@
-use super::super::{Meter, Status, Usage};
 use super::*;
+use crate::controller::meter::Meter;
+use crate::controller::{Observations, Usage};
 
 const STEP_NS: i64 = 10_000_000;
 /// Ten minutes.
@@ -49,14 +50,14 @@ fn run(jobs: &[Job]) -> Outcome {
                 (budget, Meter::new(now_ns, usage), usage, Mode::ALL)
             });
             let was_stalled = now_ns - before_ns > 2 * STEP_NS;
-            let status = Status {
+            let seen = Observations {
                 usage: *usage,
                 actual: Some(*last).filter(|_| !was_stalled),
                 is_whole: *last == Mode::ALL,
                 cupti_lingers: job.cupti_lingers,
-                measured: None,
+                ..Observations::default()
             };
-            let (mode, chosen) = budget.mode(now_ns, meter.costs(now_ns, status));
+            let (mode, chosen) = budget.mode(now_ns, meter.costs(now_ns, &seen, None));
             if step < job.idle_steps {
                 continue;
             }
@@ -161,14 +162,11 @@ fn a_checkpoint_that_spans_a_switch_is_not_charged() {
     let mut meter = Meter::new(0, Usage::default());
     meter.saw_step(STEP_NS, false);
     meter.saw_step(3_000 * STEP_NS, true);
-    let status = Status {
-        usage: Usage::default(),
+    let seen = Observations {
         actual: Some(Mode::OFF),
-        is_whole: false,
-        cupti_lingers: false,
-        measured: None,
+        ..Observations::default()
     };
-    assert!(meter.costs(1, status).spent_ns < 10.0 * STEP_NS as f64);
+    assert!(meter.costs(1, &seen, None).spent_ns < 10.0 * STEP_NS as f64);
 }
 
 #[test]
@@ -190,17 +188,16 @@ fn ranks_that_wait_for_each_other_keep_to_one_budget() {
 #[test]
 fn a_measurement_corrects_the_prices_only_as_far_as_it_is_sure() {
     let believed = |measured| {
-        let status = Status {
+        let seen = Observations {
             usage: Usage {
                 launches: 25_000,
                 ..Usage::default()
             },
             actual: Some(Mode::ALL),
             is_whole: true,
-            cupti_lingers: false,
-            measured,
+            ..Observations::default()
         };
-        let costs = Meter::new(0, Usage::default()).costs(1_000_000_000, status);
+        let costs = Meter::new(0, Usage::default()).costs(1_000_000_000, &seen, measured);
         (1000.0 * costs.device).round()
     };
     let intervals = [(-0.2, 0.3), (0.02, 0.04), (0.2, 0.3), (-0.2, -0.1)];

@@ -1,4 +1,6 @@
 //! Finds the running kernel's fields in its BTF. aya parses BTF too, but keeps the members private.
+//!
+//! Other crates copy every type, at ten times the file's size, and refuse a kind that is new to them.
 
 use std::iter;
 
