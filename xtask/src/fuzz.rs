@@ -13,7 +13,14 @@ use crate::command::{Run, run_stages};
 /// Set when cargo runs this program as rustc's wrapper. It names libFuzzer's archive.
 const WRAPPING: &str = "SYSTRACE_LIBFUZZER";
 /// Only these are built afresh with coverage, so the dependencies' builds are shared.
-const COVERED: [&str; 6] = ["tracer_capture", "tracer_common", "tracer_join", "tracer_process", "tracer_store", "fuzz"];
+const COVERED: [&str; 6] = [
+    "tracer_capture",
+    "tracer_common",
+    "tracer_join",
+    "tracer_process",
+    "tracer_store",
+    "fuzz",
+];
 const COVERAGE: [&str; 8] = [
     "--cfg=fuzzing",
     "-Coverflow-checks",
