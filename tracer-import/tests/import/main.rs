@@ -1,0 +1,21 @@
+//! Files go through `tracer_import::import`, and the tests ask questions of the trace that comes out.
+
+// What the tests are written with.
+mod checks;
+mod imported;
+mod inputs;
+mod samples;
+
+mod analyses;
+mod damage;
+mod diffs;
+mod exports;
+mod field;
+mod folders;
+mod links;
+mod misleading;
+mod profilers;
+mod properties;
+mod recorded;
+mod refusals;
+mod verdicts;
