@@ -13,7 +13,7 @@ use crate::command::Run;
 pub type Stage<'a> = (&'a str, Command);
 
 /// Linux shares the cores among sessions before it looks at a process's own priority.
-const YIELDING: &str = r#"(echo 19 > /proc/self/autogroup) 2> /dev/null; exec nice -n 19 "$@""#;
+const YIELDING: &str = r#"(echo 19 >/proc/self/autogroup) 2>/dev/null; exec chrt --idle 0 "$@""#;
 
 pub fn run_stages<'a>(stages: impl IntoIterator<Item = Stage<'a>>) -> Result<()> {
     report(&run_side_by_side(stages.into_iter().collect(), Vec::new()))
