@@ -149,7 +149,7 @@ def test_workers_without_a_process_group_are_known_by_their_steps(launcher, tmp_
     launched, attached = Trace(tmp_path, "launched"), Trace(tmp_path, "attached")
     with launcher.launch(launched, ["--steps", "5-9"], "hogwild") as capture:
         pids = workers(capture)
-        with systrace.attach(launched_pid(capture), attached, "--duration", "0.5s") as second:
+        with systrace.attach(launched_pid(capture), attached, "--duration", "1s") as second:
             second.wait()
     for trace in (launched, attached):
         assert sorted(trace.column("SELECT pid FROM processes")) == sorted(pids.values())

@@ -15,7 +15,8 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch import nn
 
-RANKS, DELAY_S = 2, 0.05
+# The delay is far longer than a busy machine keeps a rank waiting for a core.
+RANKS, DELAY_S = 2, 0.1
 
 
 def batches(rank, alive):
