@@ -206,7 +206,7 @@ fn session(trace: &Path) -> Session {
 
 fn rows(session: &mut Session, query: &str) -> Vec<Value> {
     let mut out = Vec::new();
-    let ran = session.run(query, Format::Json, &mut out, None);
+    let ran = session.run(query, Format::Json, &mut out, || false);
     ran.unwrap_or_else(|error| panic!("{query}: {error:#}"));
     let rows: Vec<Row> = serde_json::from_slice(&out).unwrap();
     rows.into_iter().map(|row| json!(row.0)).collect()
