@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import gpu, samples, systrace
+from harness import gpu, job, samples, systrace
 from harness.reports import report, write_profile
 from harness.trace import Trace, during
 
@@ -17,7 +17,7 @@ LEAST_SHARE = 0.8
 
 @pytest.fixture(scope="module")
 def slow_gpu_job():
-    with gpu.start(SIMGPU_KERNEL_NS=str(KERNEL_NS)) as running:
+    with job.start(env=gpu.environment(SIMGPU_KERNEL_NS=str(KERNEL_NS))) as running:
         yield running
 
 
@@ -72,7 +72,7 @@ def test_a_planted_fault_is_the_top_cause(slow_gpu_job, trace, fault, iterations
 
 @pytest.mark.timed
 def test_tiny_kernels_are_launch_bound(trace):
-    with gpu.start(SIMGPU_KERNEL_NS=str(TINY_KERNEL_NS)) as running:
+    with job.start(env=gpu.environment(SIMGPU_KERNEL_NS=str(TINY_KERNEL_NS))) as running:
         log = record(running, trace, "faults.tiny_kernels", 20)
     assert_is_blamed(trace, log, TINY_KERNEL_NS, "launch_bound")
     assert report(trace.path)["verdict"]["bound"] == "launches"

@@ -17,6 +17,7 @@ use crate::{cargo, conda, dist, sim_gpu};
 
 /// Each worker keeps gigabytes of jobs running.
 const MOST_WORKERS: usize = 8;
+const IDLE_TESTS: &str = "tests/test_idle.py";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -68,15 +69,21 @@ pub fn run(checkout: &Checkout, options: &Options) -> Result<()> {
     };
     let task = |line| subtask(checkout, &systrace, line);
 
-    // The timed tests have the machine first, and compilers get what they leave of it.
+    // These count every wait for a core against the cause that they planted.
+    let mut idle = pytest();
+    idle.args(["-m", "timed", IDLE_TESTS]);
+    let mut failed = stages::run_side_by_side(vec![("tests of idle time", idle)], Vec::new());
+
+    // Compilers get what the other timed tests leave of the machine.
     let (mut timed, mut compiling) = (pytest(), Vec::new());
-    timed.args(["-m", "timed"]);
+    timed.args(["-m", "timed", "--ignore", IDLE_TESTS]);
     compiling.extend(has_sources.then(|| ("building the Rust tests", cargo_test("--no-run"))));
     compiling.extend(options.ci.then(|| task("lint")));
     for (_, command) in &mut compiling {
         *command = at_lowest_priority(command);
     }
-    let mut failed = stages::run_side_by_side(vec![("timed tests", timed)], vec![compiling]);
+    let timed = vec![("timed tests", timed)];
+    failed.extend(stages::run_side_by_side(timed, vec![compiling]));
 
     // sudo may have forgotten the password by now.
     Root::obtain("the other tests")?;
