@@ -44,7 +44,8 @@ fn a_filter_on_rank_reaches_a_pass_through_its_views() {
         "busy_intervals",
     ] {
         let query = format!("SELECT DISTINCT rank FROM {view}");
-        assert!(trace.error(&query).contains("rank=2"), "{view}");
+        let error = trace.error(&query);
+        assert!(error.contains("cannot read"), "{view}: {error}");
         for filter in ["rank = 1", "rank BETWEEN 1 AND 1.5", "rank % 2 = 1"] {
             assert_eq!(
                 trace.lines(&format!("{query} WHERE {filter}")),
