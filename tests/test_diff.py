@@ -9,8 +9,9 @@ import duckdb
 import pytest
 from harness import samples, systrace
 from harness.events import span, write
-from harness.process import wait_until
 from harness.trace import Trace
+
+from jobs.process import wait_until
 
 LISTS = ["ops_on_host", "ops_on_device", "categories", "kernels"]
 

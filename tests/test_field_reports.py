@@ -1,4 +1,4 @@
-"""Ways in which other profilers have failed their users. docs/safety.md lists the tests of each."""
+"""Ways in which other profilers have failed their users."""
 
 import json
 import os

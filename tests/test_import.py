@@ -8,7 +8,8 @@ import subprocess
 import pytest
 from harness import samples, systrace
 from harness.events import database, kernel, write
-from harness.process import wait_until
+
+from jobs.process import wait_until
 
 GOOD = json.dumps(kernel()).encode()
 NSYS_REPORT = b"NVIDIA Tegra Profiler Report \0"

@@ -6,8 +6,6 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Error, Result, ensure};
 
-pub use crate::stages::run_stages;
-
 pub trait Run {
     /// Fails unless the program succeeds.
     fn run(&mut self) -> Result<()>;

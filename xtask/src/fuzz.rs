@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 
 use crate::cargo;
 use crate::checkout::{Checkout, entries};
-use crate::command::{Run, run_stages};
+use crate::command::Run;
+use crate::stages::run_stages;
 
 /// Set when cargo runs this program as rustc's wrapper. It names libFuzzer's archive.
 const WRAPPING: &str = "SYSTRACE_LIBFUZZER";

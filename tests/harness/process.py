@@ -1,1 +1,0 @@
-from jobs.process import PATIENCE_S, Process, wait_until  # noqa: F401
