@@ -58,17 +58,22 @@ impl Steps {
 
 /// Parses `10-15,20,25-30`. Both ends count.
 pub fn parse_steps(text: &str) -> Result<Windows, String> {
-    let step = |text: &str| {
+    parse_numbers(text, "step number").map(|it| Windows::Steps(Steps::Listed(it)))
+}
+
+/// The same for anything that is numbered. An error calls one of them a `noun`.
+pub fn parse_numbers(text: &str, noun: &str) -> Result<Vec<RangeInclusive<u32>>, String> {
+    let number = |text: &str| {
         text.parse::<u32>()
-            .map_err(|_| format!("`{text}` is not a step number: write ranges such as 10-15,20-25"))
+            .map_err(|_| format!("`{text}` is not a {noun}: write ranges such as 10-15,20-25"))
     };
     let ranges = ranges(text, |start, end| {
-        Ok(i64::from(step(start)?)..i64::from(step(end.unwrap_or(start))?) + 1)
+        Ok(i64::from(number(start)?)..i64::from(number(end.unwrap_or(start))?) + 1)
     })?;
     let ranges = ranges
         .iter()
         .map(|it| it.start as u32..=(it.end - 1) as u32);
-    Ok(Windows::Steps(Steps::Listed(ranges.collect())))
+    Ok(ranges.collect())
 }
 
 /// Parses `30-40,1m-70s`.

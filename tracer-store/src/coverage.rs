@@ -8,6 +8,11 @@ use crate::rows::{SourceRow, Tier};
 /// The time of something that has not happened yet.
 pub const NEVER: i64 = i64::MAX;
 
+/// The notes of sources that are absent only because the job gave them nothing to record. Readers
+/// know them by their stored text, so it never changes.
+pub const NO_CUDA: &str = "the job has not used CUDA";
+pub const NO_GPU: &str = "the job has not used a GPU";
+
 /// Where events come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {

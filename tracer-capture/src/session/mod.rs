@@ -15,6 +15,7 @@ use anyhow::{Result, bail};
 use tracer_join::{Recorder, Selection};
 use tracer_process::job::{Job, Library, LibraryKind};
 use tracer_store::Source;
+use tracer_store::coverage::{NO_CUDA, NO_GPU};
 use tracer_store::lockstep::Track;
 use tracer_store::rows::StepRow;
 use tracer_store::writer::Attempt;
@@ -368,8 +369,8 @@ impl<'a> Session<'a> {
         };
         for (source, note) in [
             (Source::Ops, no_ops),
-            (Source::CudaCalls, "the job has not used CUDA"),
-            (Source::Cupti, "the job has not used a GPU"),
+            (Source::CudaCalls, NO_CUDA),
+            (Source::Cupti, NO_GPU),
         ] {
             self.log.explain_absence(source, note);
         }

@@ -2,6 +2,7 @@
 
 use tracer_query::text::{percent, ratio};
 use tracer_store::Source;
+use tracer_store::coverage::{NO_CUDA, NO_GPU};
 
 use super::host::{costliest_op, working_ops};
 use super::model::{Advice, Bound, NOTABLE, Part, Verdict, named};
@@ -120,7 +121,7 @@ fn may_have_used_a_device(report: &Report) -> bool {
     let sources = &report.sources.rows;
     let in_calls = (report.host.iter()).flat_map(|host| [host.sync_ns, host.calls_ns]);
     // A capture says so in a note when it saw no sign of CUDA. Other tools say nothing.
-    let is_unused = |note: &String| note.starts_with("the job has not used");
+    let is_unused = |note: &String| [NO_CUDA, NO_GPU].iter().any(|it| note.starts_with(it));
     let was_unwatched = report.tool() == "systrace"
         && report.statuses(Source::Cupti).any(|it| it.missing)
         && !sources

@@ -9,7 +9,7 @@ use clap::{Args, ValueEnum};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use tracer_capture::say;
-use tracer_capture::windows::{self, Steps, Windows};
+use tracer_capture::windows::{self, Windows};
 use tracer_export::{ExportFormat, ExportOptions, ExportStats, Selection, Weight};
 use tracer_query::Trace;
 
@@ -68,10 +68,7 @@ enum Time {
 pub struct Ranks(pub Option<Numbers>);
 
 fn parse_steps(text: &str) -> Result<Numbers, String> {
-    match windows::parse_steps(text)? {
-        Windows::Steps(Steps::Listed(ranges)) => Ok(ranges),
-        other => unreachable!("steps were parsed as {other:?}"),
-    }
+    windows::parse_numbers(text, "step number")
 }
 
 fn parse_times(text: &str) -> Result<Times, String> {
@@ -82,11 +79,8 @@ fn parse_times(text: &str) -> Result<Times, String> {
 }
 
 pub fn parse_ranks(text: &str) -> Result<Ranks, String> {
-    let ranges = (text.trim() != "all").then(|| parse_steps(text));
-    let ranges = ranges.transpose();
-    Ok(Ranks(
-        ranges.map_err(|it| it.replace("step number", "rank"))?,
-    ))
+    let ranges = (text.trim() != "all").then(|| windows::parse_numbers(text, "rank"));
+    ranges.transpose().map(Ranks)
 }
 
 impl Export {
