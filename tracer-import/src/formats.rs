@@ -1,7 +1,8 @@
 //! The importers, and which of them a file's content calls for.
 //!
 //! To add one, write a module that fills a [`Parsed`], and list it in `IMPORTERS`. `rocprof` is the
-//! smallest example. A profiler that writes Chrome's trace events needs only a file in `chrome`.
+//! smallest example. A profiler that writes Chrome's trace events needs a file in `chrome` instead,
+//! and a branch in its `span_at`. Name the format in `refusal`, and its file endings in `files`.
 
 mod chrome;
 mod naming;

@@ -1,6 +1,6 @@
 //! Every way in which a trace can lack something, and the counts of them.
 //!
-//! To add one, add a line to the table below and pass it to `lost` where it happens. The stored
+//! To add one, add a line to the table below and count it where it happens. The stored
 //! text, the warnings, the report's caveats and `docs/losses.md` all follow from that line.
 
 use std::collections::BTreeMap;
@@ -154,7 +154,7 @@ losses! {
     RawQuote("import", "unescaped quote", Names, [HostTime],
         "A string holds a raw `\"`", "kept as text"),
     BadName("import", "invalid text in a name", Names, [HostTime],
-        "A name holds invalid UTF-8, which becomes U+FFFD, or a raw backslash, which stays", "repaired"),
+        "A name holds invalid UTF-8, which becomes U+FFFD, or is not properly escaped, and stays as it is spelt", "repaired"),
     InvalidTime("import", "invalid time", Records, [HostTime, DeviceTime],
         "A time is missing, reversed or absurd, or is 0 in a file that starts over a minute later", "left out"),
     UnknownEvent("import", "event of unknown kind", Records, [HostTime],

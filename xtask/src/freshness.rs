@@ -32,10 +32,12 @@ pub fn claim(checkout: &Checkout) -> Result<bool> {
     let is_foreign = !is_owner(checkout);
     let recorded = valid_record(target).unwrap_or_default();
     for (path, (hash, time)) in sources(root)? {
+        let is_running = path.starts_with("xtask");
         let wanted = match recorded.get(&path) {
-            Some(&(same, earlier)) if same == hash && !path.starts_with("xtask") => earlier,
-            _ if is_foreign => SystemTime::now(),
-            _ => time,
+            _ if is_running && !is_foreign => time,
+            Some(&(same, earlier)) if same == hash && !is_running => earlier,
+            // Nothing vouches for what was built of it, whatever its time says.
+            _ => SystemTime::now(),
         };
         if wanted != time {
             fs::File::open(root.join(&path))
@@ -161,6 +163,18 @@ mod tests {
     #[test]
     fn another_checkout_rebuilds_what_differs_or_knows_its_folder() {
         assert_eq!(changed_after(|_| ()), [false, true, true]);
+    }
+
+    #[test]
+    fn new_content_with_an_old_time_is_rebuilt() {
+        let folder = tempfile::tempdir().unwrap();
+        let checkout = clone(folder.path(), "only");
+        claim(&checkout).unwrap();
+        record(&checkout).unwrap();
+        let file = checkout.root.join("crate/changed.rs");
+        write(&file, "restored", SystemTime::UNIX_EPOCH);
+        claim(&checkout).unwrap();
+        assert!(file.metadata().unwrap().modified().unwrap() > SystemTime::UNIX_EPOCH);
     }
 
     #[test]

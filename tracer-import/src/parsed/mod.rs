@@ -52,9 +52,9 @@ pub struct Parsed {
 
 impl Parsed {
     /// What does not fit in memory goes to `folder`.
-    pub fn new(folder: &Path) -> Self {
+    pub fn new(tool: &'static str, folder: &Path) -> Self {
         Self {
-            tool: "pytorch",
+            tool,
             base_ns: 0,
             trusts_early_times: false,
             processes: Vec::new(),

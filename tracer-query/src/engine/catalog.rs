@@ -38,7 +38,8 @@ pub(super) fn register(context: &SessionContext, trace: &Snapshot, budget: Budge
         };
         context.register_table(table.name(), provider)?;
     }
-    for (name, table) in passes::tables(trace, budget.threads, budget.memory / 2) {
+    let turn = budget.one_pass_at_a_time.then(Arc::default);
+    for (name, table) in passes::tables(trace, budget.threads, budget.memory / 2, turn) {
         context.register_table(name, Arc::new(table))?;
     }
     primitives::register(context, trace, budget.memory / 2);

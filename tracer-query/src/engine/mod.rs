@@ -43,6 +43,8 @@ pub struct Budget {
     threads: usize,
     /// Whether to spend memory on every part, to skip rows by their statistics and order joins.
     statistics: bool,
+    /// Whether passes take turns, so that one query over several needs the memory of only one.
+    one_pass_at_a_time: bool,
 }
 
 impl Budget {
@@ -51,6 +53,7 @@ impl Budget {
         memory: 24 << 20,
         threads: 1,
         statistics: false,
+        one_pass_at_a_time: true,
     };
 
     pub(crate) fn interactive() -> Self {
@@ -69,6 +72,7 @@ impl Budget {
     pub fn for_report() -> Self {
         Self {
             statistics: false,
+            one_pass_at_a_time: false,
             ..Self::interactive()
         }
     }

@@ -27,7 +27,7 @@ mod step_paces;
 pub mod step_parts;
 mod work;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 pub use self::collectives::clock_offsets;
 use self::runner::{Runner, Scope};
@@ -53,6 +53,7 @@ pub(crate) fn tables(
     trace: &Snapshot,
     threads: usize,
     memory: usize,
+    turn: Option<Arc<Mutex<()>>>,
 ) -> Vec<(&'static str, LazyTable)> {
     let paces = Arc::default();
     let runner = |scope| Runner {
@@ -61,6 +62,7 @@ pub(crate) fn tables(
         scope,
         threads,
         memory,
+        turn: turn.clone(),
         kept: Default::default(),
     };
     let tables = PASSES.into_iter().map(runner).flat_map(Runner::tables);

@@ -33,6 +33,8 @@ pub(super) struct Runner {
     pub(super) scope: Scope,
     pub(super) threads: usize,
     pub(super) memory: usize,
+    /// Held while a pass runs, if passes take turns.
+    pub(super) turn: Option<Arc<Mutex<()>>>,
     /// For each rank that has been asked for, a batch of each of the pass's tables.
     pub(super) kept: Mutex<BTreeMap<i32, Vec<RecordBatch>>>,
 }
@@ -79,6 +81,7 @@ impl Runner {
         wanted: &OnlyRanks,
     ) -> Result<Vec<RecordBatch>> {
         let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = self.turn.as_ref().map(|it| it.lock());
         match self.scope {
             Scope::EachRank(pass) => {
                 let is_due = |rank| !kept.contains_key(&rank) && wanted.has(rank);

@@ -92,7 +92,8 @@ impl Report {
     }
 }
 
-const WORDINGS: [Wording; 16] = [
+/// Most labels are those of `tracer_join::idle::Cause`. The last entry stands for any other label.
+const WORDINGS: &[Wording] = &[
     Wording {
         label: "dataloader",
         bound: Some(Bound::Input),

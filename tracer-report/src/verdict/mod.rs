@@ -1,9 +1,11 @@
 //! What bounds the step, why we think so, and what to try: a pure function of a report's facts.
 //!
-//! `docs/report.md` gives the rules and their thresholds. To add a verdict, add its [`Bound`], and:
+//! `docs/report.md` gives the rules and their thresholds. To add a verdict, add its [`Bound`],
+//! its row there, and:
 //!
 //! - for a new way in which a device's time goes, a function in `FINDINGS` below;
 //! - for a new reason why the host leaves the device idle, a line of `WORDINGS` in `causes.rs`;
+//! - for a job without a device, a place in `cpu.rs`;
 //! - for one that overrules all shares of time, as a hang does, a branch of [`Verdict::of`].
 
 pub(crate) mod causes;

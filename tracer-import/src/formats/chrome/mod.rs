@@ -80,7 +80,8 @@ impl Span<'_> {
 impl Reader {
     fn new(tracks: Tracks, folder: &Path) -> Self {
         Self {
-            parsed: Parsed::new(folder),
+            // Until an event shows another dialect.
+            parsed: Parsed::new("pytorch", folder),
             name_cache: NameCache::default(),
             tracks,
             begun: FxHashMap::default(),

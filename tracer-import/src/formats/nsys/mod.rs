@@ -78,8 +78,8 @@ fn read_database(path: &Path, folder: &Path, progress: &dyn Fn(f64)) -> Result<P
             remedy: Some("record with `nsys profile --trace=cuda,nvtx`".to_owned()),
         });
     }
-    let mut parsed = Parsed::new(folder);
-    (parsed.tool, parsed.trusts_early_times) = ("nsys", true);
+    let mut parsed = Parsed::new("nsys", folder);
+    parsed.trusts_early_times = true;
     processes::describe(database, &slots, &mut parsed)?;
     let sizes = [KERNELS, GRAPHS, COPIES, MEMSETS, CALLS, RANGES].map(|table| database.size(table));
     let total = sizes.iter().map(|&rows| rows as f64).sum::<f64>().max(1.0);

@@ -26,8 +26,7 @@ pub fn is_rocprof(stream: &Stream) -> bool {
 }
 
 pub fn read(mut stream: Stream, folder: &Path) -> Result<Parsed> {
-    let (mut parsed, mut lookups) = (Parsed::new(folder), Vec::<Lookup>::new());
-    parsed.tool = "rocprof";
+    let (mut parsed, mut lookups) = (Parsed::new("rocprof", folder), Vec::<Lookup>::new());
     members(&mut stream, |cursor, slot, key| {
         lookups.resize_with(slot as usize + 1, Lookup::default);
         lookups[slot as usize].learn(cursor, key, slot, &mut parsed)
