@@ -65,6 +65,7 @@ impl Budget {
             memory: MEMORY,
             threads: (MEMORY / MEMORY_PER_THREAD).clamp(1, cores),
             statistics: true,
+            one_pass_at_a_time: true,
         }
     }
 
