@@ -249,6 +249,7 @@ mod tests {
                 memory: megabytes << 20,
                 threads: 1,
                 statistics: true,
+                one_pass_at_a_time: true,
             };
             Engine::new(&trace, budget)?.fetch::<Value>(query)
         };
