@@ -207,6 +207,10 @@ impl Loss {
     }
 }
 
+/// Far more than can be lost between two writes. A job can overwrite its own counters, and readers
+/// must be able to add up the rows.
+const MAX_COUNT: u64 = 1 << 40;
+
 /// A count for each loss. None is zero.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Losses(BTreeMap<Loss, u64>);
@@ -215,7 +219,7 @@ impl Losses {
     pub fn add(&mut self, loss: Loss, count: u64) {
         if count > 0 {
             let total = self.0.entry(loss).or_default();
-            *total = total.saturating_add(count);
+            *total = total.saturating_add(count).min(MAX_COUNT);
         }
     }
 
@@ -239,6 +243,14 @@ mod tests {
             assert_eq!(Loss::from_stored(source, reason), loss);
         }
         assert_eq!(Loss::from_stored("cupti", "new"), Loss::Unknown);
+    }
+
+    #[test]
+    fn absurd_counts_can_still_be_added_up() {
+        let mut losses = Losses::default();
+        Loss::ALL.iter().for_each(|&it| losses.add(it, u64::MAX));
+        let total: u128 = losses.iter().map(|it| u128::from(it.1)).sum();
+        assert!(total * 100_000 < i64::MAX as u128);
     }
 
     fn manual_row(loss: &Loss) -> String {
