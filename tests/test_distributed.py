@@ -265,6 +265,7 @@ def test_a_killed_node_leaves_the_trace_incomplete(trace):
     assert "incomplete" in systrace.run("sql", trace.path, "SELECT 1").stderr
 
 
+@pytest.mark.timed
 def test_a_task_that_starts_after_the_others_capture_joins_it_once(trace):
     load = "import ctypes, time; ctypes.CDLL('libcuda.so.1'); time.sleep(1)"
     command = ["--no-inject", "-o", trace.path, "--", sys.executable, "-c", load]

@@ -35,6 +35,8 @@ class Launcher:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_DEDUP_LOGS": "0",
+            # By default its workers give way to every other test.
+            "RAY_worker_niceness": "0",
         }
 
     def command(self, name, *more, python=sys.executable):
@@ -145,6 +147,7 @@ def test_a_node_that_is_attached_later_has_the_same_step_numbers(launcher, trace
     assert "could not be matched" not in str(later.stderr)
 
 
+@pytest.mark.timed
 def test_workers_without_a_process_group_are_known_by_their_steps(launcher, tmp_path):
     launched, attached = Trace(tmp_path, "launched"), Trace(tmp_path, "attached")
     with launcher.launch(launched, ["--steps", "5-9"], "hogwild") as capture:

@@ -115,6 +115,7 @@ def test_rows_that_are_held_back_show_only_once_in_a_capture_that_ends_well(cpu_
     assert not (trace.path / ".held").exists()
 
 
+@pytest.mark.timed
 def test_a_capture_leaves_the_job_room_on_its_disk(cpu_job, tmp_path):
     cpu_job.load("loops.long_steps")
     cpu_job.spin()

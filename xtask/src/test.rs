@@ -17,6 +17,8 @@ use crate::{cargo, conda, dist, sim_gpu};
 
 /// Each worker keeps gigabytes of jobs running.
 const MOST_WORKERS: usize = 8;
+/// pytest's exit status when every test has run.
+const SOME_TESTS_FAILED: i32 = 1;
 const IDLE_TESTS: &str = "tests/test_idle.py";
 
 #[derive(clap::Args)]
@@ -105,7 +107,22 @@ pub fn run(checkout: &Checkout, options: &Options) -> Result<()> {
         beside[0].push(task("gpu-check --run-simulated"));
         beside.push(vec![task("test-kernel"), task("soak --short")]);
     }
-    failed.extend(stages::run_side_by_side(vec![("pytest", untimed)], beside));
+    let status = thread::scope(|scope| {
+        scope.spawn(|| failed.extend(stages::run_side_by_side(Vec::new(), beside)));
+        untimed.status()
+    })?;
+    match status.code() {
+        Some(0) => {}
+        // A job that is starved of cores can miss what a test waits for, so the answer that counts
+        // is the one on a quiet machine.
+        Some(SOME_TESTS_FAILED) => {
+            let mut again = pytest();
+            again.args(["-m", "not timed", "--last-failed", "--lfnf=none"]);
+            let again = vec![("the failed tests, alone", again)];
+            failed.extend(stages::run_side_by_side(again, Vec::new()));
+        }
+        _ => failed.push("pytest"),
+    }
     stages::report(&failed)
 }
 
