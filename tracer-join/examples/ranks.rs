@@ -7,11 +7,11 @@ use std::error::Error;
 use std::path::Path;
 
 use fastrand::Rng;
-use tracer_store::collectives::{Backend, CollectiveRow, Detail, Operation};
+use tracer_store::collectives::{Backend, Detail, Operation};
 use tracer_store::coverage::Coverage;
 use tracer_store::event::{CallClass, Execution, Kernel, SpanKind, Tid};
 use tracer_store::rows::{
-    Attribution, CallRow, KernelRow, OpRow, Origin, Serial, Sink, Status, StepSource,
+    Attribution, CallRow, CollectiveRow, KernelRow, OpRow, Origin, Serial, Sink, Status, StepSource,
 };
 use tracer_store::writer::Writer;
 use tracer_store::{Manifest, Process, Source, StepRow};

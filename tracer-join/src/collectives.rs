@@ -2,9 +2,9 @@
 //!
 //! One collective may show as a c10d operator, a back end's range, a probed call and a kernel.
 
-use tracer_store::collectives::{Backend, CollectiveRow, Detail};
+use tracer_store::collectives::{Backend, Detail};
 use tracer_store::event::Execution;
-use tracer_store::rows::{Attribution, Status};
+use tracer_store::rows::{Attribution, CollectiveRow, Status};
 
 /// What a process has shown that says more than a span does.
 #[derive(Clone, Default)]

@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
 use tracer_store::Source;
-use tracer_store::collectives::{Backend, CollectiveRow};
+use tracer_store::collectives::Backend;
 use tracer_store::coverage::Coverage;
 use tracer_store::event::{Device, Execution, NameId, SpanKind, Tid};
 use tracer_store::names::Names;
 use tracer_store::rows::{
-    CallRow, CopyRow, KernelRow, MemoryRow, OpRow, Serial, Sink, StepRow, SystemRow,
+    CallRow, CollectiveRow, CopyRow, KernelRow, MemoryRow, OpRow, Serial, Sink, StepRow, SystemRow,
 };
 use tracer_store::system::{Counter, SystemEvent};
 use tracer_store::writer::Progress;

@@ -1,7 +1,6 @@
 //! Collective operations, as far as a probe, a span or a kernel's name tells of them.
 
-use crate::event::Tid;
-use crate::rows::{Serial, Status};
+use crate::event::{Status, Tid};
 
 /// The `collectives.name` column.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -112,50 +111,6 @@ pub enum Course {
     Ran { end_ns: i64, status: Status },
     /// gloo was still in it when the capture ended.
     Open,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CollectiveRow {
-    pub detail: Detail,
-    pub backend: Backend,
-    pub status: Status,
-    pub step: Option<u32>,
-    /// Of its kernel, if it has one.
-    pub start_ns: i64,
-    pub dur_ns: Option<i64>,
-    /// The thread that called it, and when.
-    pub called: Option<(Tid, i64)>,
-    /// The launch of its kernel, and the op around that.
-    pub call: Option<Serial>,
-    pub op: Option<Serial>,
-    pub stream: Option<u32>,
-}
-
-impl CollectiveRow {
-    /// One that has not ended.
-    pub fn on_host(backend: Backend, detail: Detail, tid: Tid, start_ns: i64) -> Self {
-        Self {
-            detail,
-            backend,
-            status: Status::Open,
-            step: None,
-            start_ns,
-            dur_ns: None,
-            called: Some((tid, start_ns)),
-            call: None,
-            op: None,
-            stream: None,
-        }
-    }
-
-    pub fn ended(self, end_ns: i64, status: Status) -> Self {
-        let dur_ns = Some((end_ns - self.start_ns).max(0));
-        Self {
-            dur_ns,
-            status,
-            ..self
-        }
-    }
 }
 
 impl From<Operation> for Detail {

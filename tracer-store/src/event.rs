@@ -43,6 +43,15 @@ pub enum Ending {
     Lost,
 }
 
+/// The `ops.status` column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Ok,
+    Unwound,
+    Lost,
+    Open,
+}
+
 /// What a CUDA call does. A probe and CUPTI may name one call differently, since the runtime calls
 /// the driver, but they agree on its class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

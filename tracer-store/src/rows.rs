@@ -4,7 +4,8 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::collectives::{Backend, CollectiveRow, Operation};
+use crate::collectives::{Backend, Detail, Operation};
+pub use crate::event::Status;
 use crate::event::{Allocation, CallClass, Kernel, NameId, SpanKind, Tid, Transfer, TransferKind};
 use crate::names::Names;
 use crate::system::{StallCause, State, SystemEvent};
@@ -159,6 +160,50 @@ pub struct SystemRow {
     pub event: SystemEvent,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CollectiveRow {
+    pub detail: Detail,
+    pub backend: Backend,
+    pub status: Status,
+    pub step: Option<u32>,
+    /// Of its kernel, if it has one.
+    pub start_ns: i64,
+    pub dur_ns: Option<i64>,
+    /// The thread that called it, and when.
+    pub called: Option<(Tid, i64)>,
+    /// The launch of its kernel, and the op around that.
+    pub call: Option<Serial>,
+    pub op: Option<Serial>,
+    pub stream: Option<u32>,
+}
+
+impl CollectiveRow {
+    /// One that has not ended.
+    pub fn on_host(backend: Backend, detail: Detail, tid: Tid, start_ns: i64) -> Self {
+        Self {
+            detail,
+            backend,
+            status: Status::Open,
+            step: None,
+            start_ns,
+            dur_ns: None,
+            called: Some((tid, start_ns)),
+            call: None,
+            op: None,
+            stream: None,
+        }
+    }
+
+    pub fn ended(self, end_ns: i64, status: Status) -> Self {
+        let dur_ns = Some((end_ns - self.start_ns).max(0));
+        Self {
+            dur_ns,
+            status,
+            ..self
+        }
+    }
+}
+
 /// One part of what the capture measured of its own cost.
 #[derive(Clone, Debug, PartialEq)]
 pub struct InflationRow {
@@ -200,15 +245,6 @@ impl Tier {
             Self::Observer => "observer",
         }
     }
-}
-
-/// The `ops.status` column.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Status {
-    Ok,
-    Unwound,
-    Lost,
-    Open,
 }
 
 /// The `origin` column of kernels and copies. Of those that apply, the first counts.

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use tracer_store::lockstep::Track;
-use tracer_store::registry::{self, Entry, Registration};
+use tracer_store::registry::{self, Entry};
 use tracer_store::writer::Attempt;
-use tracer_store::{Error, Folder, Manifest};
+use tracer_store::{Error, Folder, Manifest, Registration};
 
 use crate::caller::Caller;
 use crate::options::Options;

@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tracer_join::is_interval;
-use tracer_store::collectives::{CollectiveRow, Detail};
+use tracer_store::collectives::Detail;
 use tracer_store::names::Names;
-use tracer_store::rows::{Label, Serial, Sink, StepSource, SystemRow};
+use tracer_store::rows::{CollectiveRow, Label, Serial, Sink, StepSource, SystemRow};
 use tracer_store::system::{Counter, Sample, Stall, SystemEvent, Thread, ThreadState};
 use tracer_store::writer::Writer;
 use tracer_store::{InflationRow, Table};

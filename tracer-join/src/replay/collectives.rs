@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
-use tracer_store::collectives::{Backend, CollectiveRow, Detail, Operation, element_bytes};
+use tracer_store::collectives::{Backend, Detail, Operation, element_bytes};
 use tracer_store::event::Kernel;
-use tracer_store::rows::{Attribution, Inputs, OpRow, Serial, Sink};
+use tracer_store::rows::{Attribution, CollectiveRow, Inputs, OpRow, Serial, Sink};
 
 use crate::collectives::{Witnesses, of_kernel};
 

@@ -7,14 +7,14 @@ mod collectives;
 
 use std::sync::Arc;
 
-use tracer_store::collectives::{CollectiveRow, Detail};
+use tracer_store::collectives::Detail;
 use tracer_store::coverage::{Coverage, NEVER};
 use tracer_store::event::{
     Allocation, CallClass, Execution, Kernel, NameId, SpanKind, Tid, Transfer,
 };
 use tracer_store::rows::{
-    Attribution, CallRow, CopyRow, Inputs, KernelRow, MemoryRow, NamedSink, OpRow, Origin, Serial,
-    Status,
+    Attribution, CallRow, CollectiveRow, CopyRow, Inputs, KernelRow, MemoryRow, NamedSink, OpRow,
+    Origin, Serial, Status,
 };
 
 use self::collectives::Replayed;

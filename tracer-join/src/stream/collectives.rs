@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 use tracer_store::Source;
-use tracer_store::collectives::{Backend, Call, CollectiveRow, Course, Operation};
+use tracer_store::collectives::{Backend, Call, Course, Operation};
 use tracer_store::coverage::NEVER;
 use tracer_store::event::{Ending, Kernel, NameId, SpanToken, Tid};
-use tracer_store::rows::{Attribution, Origin, Sink, Status};
+use tracer_store::rows::{Attribution, CollectiveRow, Origin, Sink, Status};
 
 use super::{Output, PATIENCE_NS, SECOND};
 use crate::collectives::{Witnesses, of_kernel};

@@ -6,10 +6,10 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashSet;
-use tracer_store::collectives::CollectiveRow;
 use tracer_store::event::{CallClass, NameId};
 use tracer_store::rows::{
-    CallRow, CopyRow, KernelRow, MemoryRow, OpRow, Origin, Serial, Sink, StepRow, SystemRow,
+    CallRow, CollectiveRow, CopyRow, KernelRow, MemoryRow, OpRow, Origin, Serial, Sink, StepRow,
+    SystemRow,
 };
 
 const QUIET_NS: i64 = 3_000_000_000;

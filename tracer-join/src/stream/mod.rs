@@ -18,14 +18,14 @@ mod spans;
 mod system;
 mod waiting;
 
-use tracer_store::collectives::{Call, CollectiveRow};
+use tracer_store::collectives::Call;
 use tracer_store::coverage::Coverage;
 use tracer_store::event::{
     Allocation, ApiCall, Ending, HostEvent, Input, Kernel, SpanToken, Tid, Transfer,
 };
 use tracer_store::losses::{Loss, Losses};
 use tracer_store::names::Names;
-use tracer_store::rows::{Origin, Sink};
+use tracer_store::rows::{CollectiveRow, Origin, Sink};
 use tracer_store::system::SystemEvent;
 
 use self::calls::Deadlines;

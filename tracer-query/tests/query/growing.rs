@@ -7,8 +7,7 @@ use std::{fs, io, thread};
 use serde_json::json;
 use tracer_query::Format;
 use tracer_report::{Report, Summary};
-use tracer_store::registry::Registration;
-use tracer_store::{Folder, Table};
+use tracer_store::{Folder, Registration, Table};
 
 use crate::fixture::{EPOCH, Fixture, export_chrome, op};
 

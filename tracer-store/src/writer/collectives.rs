@@ -6,7 +6,7 @@ use super::arrays::{ints, labels, optional_ints, signed};
 use super::columns::{Row, Shared};
 use super::ids::IdSpace;
 use crate::Table;
-use crate::collectives::CollectiveRow;
+use crate::rows::CollectiveRow;
 
 impl Row for CollectiveRow {
     const TABLE: Table = Table::Collectives;

@@ -26,7 +26,7 @@ use self::parts::{Encoded, Growing, Snapshot, rank_folder};
 pub use self::relabel::Place;
 use self::retention::Retention;
 use self::tables::Tables;
-use crate::collectives::{Backend, CollectiveRow};
+use crate::collectives::Backend;
 use crate::coverage::Coverage;
 use crate::event::Device;
 use crate::held::Draft;
@@ -34,8 +34,8 @@ use crate::lockstep::Anchors;
 use crate::losses::{Loss, Losses};
 use crate::names::Names;
 use crate::rows::{
-    CallRow, CopyRow, InflationRow, KernelRow, MemoryRow, NamedSink, OpRow, Process, Sink,
-    SourceRow, Status, StepRow, SystemRow,
+    CallRow, CollectiveRow, CopyRow, InflationRow, KernelRow, MemoryRow, NamedSink, OpRow, Process,
+    Sink, SourceRow, Status, StepRow, SystemRow,
 };
 use crate::system::SystemEvent;
 use crate::{Error, Folder, Manifest, Table};

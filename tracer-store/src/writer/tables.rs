@@ -2,10 +2,11 @@
 
 use super::parts::{Growing, Parts};
 use super::system::SampleRow;
-use crate::collectives::CollectiveRow;
 use crate::event::Device;
 use crate::losses::Loss;
-use crate::rows::{CallRow, CopyRow, InflationRow, KernelRow, MemoryRow, OpRow, StepRow};
+use crate::rows::{
+    CallRow, CollectiveRow, CopyRow, InflationRow, KernelRow, MemoryRow, OpRow, StepRow,
+};
 use crate::system::{Counter, Stall, ThreadState};
 
 macro_rules! tables {

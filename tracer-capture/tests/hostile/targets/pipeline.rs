@@ -2,9 +2,10 @@
 
 use tracer_join::Join;
 use tracer_store::Source;
-use tracer_store::collectives::CollectiveRow;
 use tracer_store::names::Names;
-use tracer_store::rows::{CallRow, CopyRow, KernelRow, MemoryRow, OpRow, Sink, StepRow, SystemRow};
+use tracer_store::rows::{
+    CallRow, CollectiveRow, CopyRow, KernelRow, MemoryRow, OpRow, Sink, StepRow, SystemRow,
+};
 
 pub struct Pipeline {
     pub join: Join,
