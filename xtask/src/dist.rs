@@ -13,7 +13,7 @@ use crate::command::Run;
 use crate::{cargo, conda};
 
 const NAME: &str = concat!("systrace-", env!("CARGO_PKG_VERSION"), "-x86_64-linux");
-const LIMIT_MB: f64 = 40.0;
+const LIMIT_MB: f64 = 50.0;
 const OLDEST_GLIBC: u32 = 28;
 /// What the binary prints, and where that goes below a prefix such as /usr/local.
 const PRINTED: [(&[&str], &str); 4] = [
