@@ -11,7 +11,8 @@ use tracer_store::collectives::{Backend, Detail, Operation};
 use tracer_store::coverage::Coverage;
 use tracer_store::event::{CallClass, Execution, Kernel, SpanKind, Tid};
 use tracer_store::rows::{
-    Attribution, CallRow, CollectiveRow, KernelRow, OpRow, Origin, Serial, Sink, Status, StepSource,
+    Attribution, CallRow, CollectiveRow, KernelRow, NamedSink, OpRow, Origin, Serial, Sink, Status,
+    StepSource,
 };
 use tracer_store::writer::Writer;
 use tracer_store::{Manifest, Process, Source, StepRow};

@@ -8,6 +8,7 @@ use tracer_store::event::{Allocation, DeviceEvent, HostEvent, Input, SpanToken, 
 use tracer_store::lockstep::Anchors;
 use tracer_store::losses::Loss;
 use tracer_store::names::Names;
+use tracer_store::rows::NamedSink;
 use tracer_store::system::SystemEvent;
 use tracer_store::writer::{Attempt, Place, ROW_BYTES, Writer};
 use tracer_store::{Error, Folder, InflationRow, Process, Progress, Source, Tier};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tracer_join::is_interval;
 use tracer_store::collectives::Detail;
 use tracer_store::names::Names;
-use tracer_store::rows::{CollectiveRow, Label, Serial, Sink, StepSource, SystemRow};
+use tracer_store::rows::{CollectiveRow, Label, NamedSink, Serial, Sink, StepSource, SystemRow};
 use tracer_store::system::{Counter, Sample, Stall, SystemEvent, Thread, ThreadState};
 use tracer_store::writer::Writer;
 use tracer_store::{InflationRow, Table};

@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tracer_store::losses::Loss;
+use tracer_store::rows::NamedSink;
 use tracer_store::writer::{Attempt, Writer};
 use tracer_store::{Folder, Progress};
 

@@ -8,7 +8,7 @@ use tracer_join::{Launch, Replay, StepFinder, Timetable, WholeCall, WholeSpan};
 use tracer_store::coverage::Coverage;
 use tracer_store::event::{Execution, Kernel, NameId, Tid, Transfer, UNKNOWN};
 use tracer_store::losses::Loss;
-use tracer_store::rows::Status;
+use tracer_store::rows::{NamedSink, Status};
 use tracer_store::writer::Writer;
 use tracer_store::{Allocation, Progress};
 

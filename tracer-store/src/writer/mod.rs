@@ -167,11 +167,6 @@ impl Writer {
         self.world_size = self.world_size.max(Some(size));
     }
 
-    /// The table that the names in rows must come from.
-    pub fn names(&mut self) -> &mut Names {
-        &mut self.shared.names
-    }
-
     /// Makes each row's `Tid` an index into `ids`, for thread ids that take more than 32 bits.
     pub fn thread_ids(&mut self, ids: Vec<i64>) {
         self.shared.thread_ids = ids;
