@@ -63,7 +63,7 @@ class Worker:
     def train(self, freely: bool) -> Training:
         commands.answer(None)
         steps, cpu_ns = [], []
-        while freely and not commands.is_waiting():
+        while freely and (len(steps) < LEAST_STEPS or not commands.is_waiting()):
             before = self.cpu_ns()
             steps.append((yield from self.timed_step()))
             cpu_ns.append(self.cpu_ns() - before)

@@ -54,7 +54,7 @@ def probes_alone(context: Context) -> None:
     with Job(TRANSFORMER) as job, job.training():
         for name, options in (("probes", ["--no-inject"]), ("cupti", ["--level", "minimal"])):
             with scratch_path("trace") as trace:
-                context.systrace.attach(job.pid, WINDOW_SECONDS / 2, trace, options)
+                context.systrace.attach(job.pid, WINDOW_SECONDS, trace, options)
                 context.figures[name] = context.systrace.sql(trace, LAUNCHES)
                 if name == "probes":
                     require_tier(context.systrace, trace, EBPF.tier)
@@ -100,7 +100,7 @@ def family(context: Context) -> None:
     """Under launch, children run unharmed and stay out of the trace, and NVTX ranges arrive."""
     workload = replace(TRANSFORMER, model="launchers:family")
     with scratch_path("trace") as trace:
-        context.figures["stderr"] = context.systrace.launch(workload, WINDOW_SECONDS / 2, trace)
+        context.figures["stderr"] = context.systrace.launch(workload, 2 * WINDOW_SECONDS, trace)
         steps = audit(context.systrace, trace, workload.device, skip_steps=2).steps
         ranges = context.systrace.sql(trace, "SELECT id FROM ops WHERE name = 'family'")
         processes = context.systrace.sql(trace, "SELECT pid FROM processes")

@@ -92,7 +92,7 @@ def tiers_agree(context: Context) -> None:
     with Job(TRANSFORMER) as job, job.training():
         for variant in (STANDARD, EBPF):
             with scratch_path("trace") as trace:
-                context.systrace.attach(job.pid, WINDOW_SECONDS / 2, trace, variant.options)
+                context.systrace.attach(job.pid, WINDOW_SECONDS, trace, variant.options)
                 audit(context.systrace, trace, TRANSFORMER.device, variant=variant)
                 ops, kernels = (context.systrace.sql(trace, it) for it in (tiers.OPS, join.KERNELS))
             steps[variant.name] = tiers.steps(ops, kernels)
@@ -116,7 +116,7 @@ def other_launchers(context: Context) -> None:
             steps = []
             for _ in range(2):
                 with job.training(), scratch_path("trace") as trace:
-                    context.systrace.attach(job.pid, WINDOW_SECONDS / 2, trace)
+                    context.systrace.attach(job.pid, WINDOW_SECONDS, trace)
                     steps += join.traced_steps(context.systrace.sql(trace, join.KERNELS))
                     require_tier(context.systrace, trace, STANDARD.tier)
                     figures["calls"] = context.systrace.sql(trace, CALLS)

@@ -50,7 +50,7 @@ def test_stacks_agree_with_py_spy(any_python, trace, tmp_path):
     any_python.spin()
     theirs = tmp_path / "py-spy.txt"
     spy = [Path(sys.executable).with_name("py-spy"), "record", "--pid", str(any_python.pid)]
-    options = ["--duration", "2", "--rate", "300", "--format", "raw", "--full-filenames"]
+    options = ["--duration", "3", "--rate", "300", "--format", "raw", "--full-filenames"]
     with systrace.attach(any_python.pid, trace, "--stacks", "--no-inject"):
         subprocess.run([*spy, *options, "--output", theirs], check=True)
     ours = Counter(dict(trace.rows("SELECT stack, count(*) FROM samples GROUP BY stack")))
@@ -58,7 +58,8 @@ def test_stacks_agree_with_py_spy(any_python, trace, tmp_path):
     theirs = unfold(theirs.read_text().replace("__init__ (__init__);", ""))
     ours, theirs = shares(ours), shares(theirs)
     assert len(ours) == 3
-    assert ours == pytest.approx(theirs, abs=0.1)
+    # Five standard errors of the difference.
+    assert ours == pytest.approx(theirs, abs=0.13)
     assert trace.losses() == []
 
 

@@ -3,6 +3,7 @@
 import gc
 import mmap
 import os
+import random
 import threading
 import time
 
@@ -23,16 +24,21 @@ def burn(rounds):
     return total
 
 
+def about(rounds):
+    """Varies, so that the loop keeps in step with no sampler."""
+    return random.randrange(2 * rounds)
+
+
 class Shape:
     def __init__(self):
-        burn(20_000)
+        burn(about(20_000))
 
     def heavy(self):
-        return burn(60_000)
+        return burn(about(60_000))
 
 
 def generate():
-    yield burn(20_000)
+    yield burn(about(20_000))
 
 
 def calls():

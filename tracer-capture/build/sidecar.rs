@@ -20,7 +20,8 @@ const GLIBC: [(&str, &str); 3] = [
 ];
 
 pub fn build() {
-    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    // Relative, since clones in different folders may share one build of this script.
+    let workspace = Path::new("..");
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap()).join("sidecar");
     let target = env::var("TARGET").unwrap();
 
@@ -34,7 +35,7 @@ pub fn build() {
 
     let mut cargo = Command::new(env::var_os("CARGO").unwrap());
     cargo
-        .current_dir(&workspace)
+        .current_dir(workspace)
         .args([
             "rustc",
             "--package=tracer-sidecar",
