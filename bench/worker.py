@@ -26,6 +26,8 @@ from bench import plain_cupti
 from jobs import commands
 
 # Warming up ends with whichever comes first.
+# However busy the machine is, a stretch of training holds whole steps.
+LEAST_STEPS = 4
 WARM_UP_STEPS, WARM_UP_CPU_SECONDS = 30, 2
 
 

@@ -26,6 +26,11 @@ SELECT c.name AS call, k.origin, count(*) AS kernels
 FROM kernels k JOIN steps USING (step) JOIN runtime_calls c ON c.id = k.call_id
 GROUP BY c.name, k.origin
 """
+SOURCED = """
+SELECT (SELECT sum(dur_ns) FROM kernel_sources) * 1.0 / (SELECT sum(dur_ns) FROM kernels) AS share,
+       (SELECT count(*) FROM layers WHERE forward_ns > 0 AND backward_ns > 0) AS layers
+"""
+DEATH = "SELECT exit_code, out_of_memory FROM processes WHERE exit_code IS NOT NULL"
 GRAPH_IDS = """
 SELECT 'calls' AS side, count(*) AS total, count(DISTINCT correlation_id) AS ids,
        min(correlation_id) AS least, max(correlation_id) AS most
@@ -84,6 +89,23 @@ def kernel_to_op(context: Context) -> None:
     agreement = context.figures["agreement"]
     context.figures["summary"] = summary = f"{agreement:.2%} of kernels have the same op"
     require(agreement >= LEAST_ATTRIBUTED, f"only {summary}")
+
+
+def layers(context: Context) -> None:
+    """Kernels have their layers, also on autograd's thread, and a failed allocation is seen."""
+    with job_of("outgrowing") as job, scratch_path("trace") as trace:
+        job.wait_until_warm()
+        job.ask("train", {"profiler": None, "export": None, "cupti": False, "freely": False})
+        with context.systrace.start(job.pid, trace, (), False) as capture:
+            capture.wait_until_recording()
+            job.tell("turn", 1000)
+            capture.finish()
+        [found] = context.systrace.sql(trace, SOURCED)
+        context.figures.update(found, death=context.systrace.sql(trace, DEATH))
+    require(found["share"] >= 0.95, f"only {found['share']:.1%} of kernel time has a line")
+    require(found["layers"] == 4, f"{found['layers']} layers of 4 have both passes")
+    [death] = context.figures["death"]
+    require(death.get("out_of_memory") == "device", f"the job's end is {death}")
 
 
 def tiers_agree(context: Context) -> None:

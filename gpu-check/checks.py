@@ -14,6 +14,7 @@ CHECKS: list[tuple[Callable[[Context], None], int]] = [
     (captures.launch, 20),
     (captures.kernel_to_op, 20),
     (captures.tiers_agree, 15),
+    (captures.layers, 10),
     (assumptions.probes_alone, 15),
     (assumptions.first_uses, 10),
     (assumptions.stuck_device, 15),

@@ -38,6 +38,18 @@ def graph(device: str) -> Step:
     return _training(model, lambda: model(inputs).square().mean())
 
 
+def outgrowing(device: str) -> Step:
+    """It asks for a petabyte in its hundredth step."""
+    model, inputs, steps = _mlp(device), torch.randn(8, 64, device=device), itertools.count(1)
+
+    def loss() -> torch.Tensor:
+        if next(steps) == 100:
+            torch.zeros(1 << 48, device=device)
+        return model(inputs).square().mean()  # type: ignore[no-any-return]
+
+    return _training(model, loss)
+
+
 def triton(device: str) -> Step:
     model, inputs = _mlp(device), torch.randn(8, 64, device=device)
     compiled = torch.compile(model, options={"compile_threads": 1})

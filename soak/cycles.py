@@ -23,7 +23,7 @@ MINIMAL = ("--level", "minimal")
 TIERS: dict[tuple[str, ...], str | None] = {
     (): "stubs",
     ("--level", "full"): "stubs",
-    ("--stacks",): "stubs",
+    ("--stacks", "--keep", "1m"): "stubs",
     MINIMAL: None,
     ("--ops", "ebpf"): "uprobes",
     ("--ops", "observer"): "observer",

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 from harness import gpu, job, systrace
+from harness.lines import line_of
 from harness.trace import Trace, during
 
-WORKLOADS = Path(__file__).parent / "workloads"
 OTHER_PYTHONS = [it for it in os.environ.get("SYSTRACE_TEST_CPYTHONS", "").split(":") if it]
 
 
@@ -20,12 +20,6 @@ def any_python(request):
     with job.start(request.param, gpu.environment()) as running:
         running.call("plain.load_cuda")
         yield running
-
-
-def line_of(file, text):
-    lines = (WORKLOADS / file).read_text().splitlines()
-    [number] = [number for number, line in enumerate(lines, 1) if text in line]
-    return f"{WORKLOADS / file}:{number}"
 
 
 def unfold(text):
@@ -63,6 +57,13 @@ def test_stacks_agree_with_py_spy(any_python, trace, tmp_path):
     assert trace.losses() == []
 
 
+def test_layers_and_sleeps_are_named_on_every_python(any_python, trace):
+    any_python.load("plain.layers")
+    systrace.record(any_python, trace, 10, "--no-inject")
+    found = trace.rows("SELECT DISTINCT source_line, model, layer FROM waits WHERE layer <> ''")
+    assert found == [(line_of("nn/module.py", "time.sleep"), "Module", "blocks.1.inner")]
+
+
 def test_each_collection_is_a_stall(any_python, trace):
     any_python.load("plain.collections")
     log = systrace.record(any_python, trace, 5, "--no-inject")
@@ -82,7 +83,8 @@ def test_a_wait_for_the_gil_is_a_stall(any_python, trace):
 def sampled(gpu_job, tmp_path_factory):
     trace = Trace(tmp_path_factory.mktemp("sampled"))
     gpu_job.load("modules.train")
-    systrace.record(gpu_job, trace, 12_000, "--stacks")
+    # With uprobes, samples are all that there is to go by.
+    systrace.record(gpu_job, trace, 6_000, "--stacks", "--ops", "ebpf")
     return trace
 
 

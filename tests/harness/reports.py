@@ -43,3 +43,8 @@ def write_profile(path, names, *, kernel_us=95, loader_us=0):
             now += 100
     path.write_text(json.dumps({"schemaVersion": 1, "traceEvents": events}))
     return path
+
+
+def text(path, *options):
+    """The text report, with its paragraphs unwrapped."""
+    return " ".join(systrace.output("report", path, *options).split())

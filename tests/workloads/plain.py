@@ -50,6 +50,16 @@ def calls():
         yield {}
 
 
+def layers():
+    from nn.module import Module
+
+    blocks = {str(index): Module({"inner": Module({})}) for index in range(300)}
+    model = Module({"head": None, "blocks": Module(blocks)})
+    while True:
+        model._wrapped_call_impl("blocks", "1", "inner")
+        yield {}
+
+
 def collections():
     gc.disable()
     while True:

@@ -5,11 +5,15 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use procfs::process::Process;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use signal_hook::flag;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
+use signal_hook::{flag, low_level};
+
+use crate::console::say;
+
+static SAVE_REQUESTS: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone)]
 pub struct Interrupt {
@@ -39,6 +43,24 @@ impl Interrupt {
             dismissed,
             ignored,
         })
+    }
+
+    /// As [`Self::catch`]. If the capture `saves` windows, SIGUSR1 asks for one.
+    pub fn for_capture(saves: bool) -> io::Result<Self> {
+        let mut interrupt = Self::catch()?;
+        if saves {
+            interrupt
+                .ignored
+                .extend(is_ignored(SIGUSR1).then_some(SIGUSR1));
+            let count = || _ = SAVE_REQUESTS.fetch_add(1, Ordering::Relaxed);
+            // SAFETY: an atomic addition is safe in a handler.
+            unsafe { low_level::register(SIGUSR1, count) }?;
+            say(&format!(
+                "slow steps, hangs and crashes will be saved; to save any moment, run `kill -USR1 {}`",
+                std::process::id()
+            ));
+        }
+        Ok(interrupt)
     }
 
     pub fn is_raised(&self) -> bool {
@@ -75,6 +97,11 @@ impl Interrupt {
             });
         }
     }
+}
+
+/// How often SIGUSR1 has come.
+pub fn save_requests() -> u64 {
+    SAVE_REQUESTS.load(Ordering::Relaxed)
 }
 
 /// The waiter's way to end the capture. It never counts as a second signal.

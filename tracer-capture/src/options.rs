@@ -54,6 +54,8 @@ pub struct Options {
     pub step_on: Option<String>,
     pub max_bytes: u64,
     pub keep: Option<Duration>,
+    /// Whether the windows around incidents are saved from what `keep` drops.
+    pub saves: bool,
     /// For how long untraced steps are timed. By default that depends on the job's pace.
     pub baseline: Option<Duration>,
     /// Whether the sidecar may enter the job.
@@ -128,6 +130,7 @@ impl Default for Options {
             step_on: None,
             max_bytes: u64::MAX,
             keep: None,
+            saves: false,
             baseline: None,
             inject: true,
         }

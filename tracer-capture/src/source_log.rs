@@ -2,11 +2,15 @@
 
 use std::ops::Range;
 
+use rustc_hash::FxHashMap;
 use tracer_join::Recorder;
 use tracer_store::Source;
+use tracer_store::event::Tid;
 
 use crate::clock::Clock;
 use crate::console::Console;
+use crate::exit::ExitWatch;
+use crate::python::Sites;
 
 /// NVML numbers devices in another way than CUDA, so only the UUID tells which is the job's.
 #[derive(Clone, Copy)]
@@ -22,6 +26,10 @@ pub struct SourceLog {
     pub clock: Clock,
     /// The devices on which the job has been seen to run something.
     pub gpus: Vec<Gpu>,
+    pub sites: Sites,
+    /// When each thread last began a span, for those that have since the last poll.
+    pub active_ns: FxHashMap<Tid, i64>,
+    pub exit: ExitWatch,
     /// Every source that has been live, whether or not it still is.
     started: Vec<Source>,
     live: Vec<Source>,
@@ -36,6 +44,9 @@ impl SourceLog {
             console,
             clock: Clock::start(),
             gpus: Vec::new(),
+            sites: Sites::default(),
+            active_ns: FxHashMap::default(),
+            exit: ExitWatch::default(),
             started: Vec::new(),
             live: Vec::new(),
             noted: Vec::new(),

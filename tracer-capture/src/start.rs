@@ -29,7 +29,7 @@ use crate::{ranks, waiter};
 /// Captures running processes, or the ranks that they have launched. Returns whether there is a
 /// trace, which there is not if `--ranks` selects none of them.
 pub fn attach(pids: &[u32], options: &Options) -> Result<bool> {
-    let interrupt = Interrupt::catch()?;
+    let interrupt = Interrupt::for_capture(options.saves)?;
     let roots: Vec<_> = pids
         .iter()
         .map(|&it| open_root(it))
@@ -103,7 +103,7 @@ pub struct Launched {
 
 /// Starts a command and captures it. This fails only if the command was not started.
 pub fn launch(program: &OsString, arguments: &[OsString], options: &Options) -> Result<Launched> {
-    let interrupt = Interrupt::catch()?;
+    let interrupt = Interrupt::for_capture(options.saves)?;
     let mut command = Command::new(program);
     command.args(arguments);
     crate::caller::withhold_capabilities(&mut command);

@@ -175,7 +175,8 @@ impl Capture {
                         seen.spans[index].inputs = inputs;
                     }
                 }
-                Observed::Allocation(allocation) => seen.allocations.push(allocation),
+                Observed::Allocation(allocation, _) => seen.allocations.push(allocation),
+                Observed::OutOfMemory(..) | Observed::Stack { .. } | Observed::Source { .. } => {}
                 Observed::Backward(HostEvent::Open { .. }) => seen.passes += 1,
                 Observed::Backward(_) => {}
                 Observed::Pass { .. } => panic!("the slots were not used"),

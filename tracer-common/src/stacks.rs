@@ -8,6 +8,9 @@ pub const MAX_PYTHON_FRAMES: usize = 192;
 /// How much of a thread's native stack is copied, for the collector to unwind.
 pub const MAX_STACK_BYTES: usize = 24 << 10;
 
+/// The function through which every `nn.Module` is called. In `_call_impl`, `self` is a cell.
+pub const MODULE_CALL: &str = "_wrapped_call_impl";
+
 /// The one entry of the `STACKS_SETTINGS` map.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -22,6 +25,8 @@ pub struct Settings {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct PythonLayout {
+    /// The address of `_PyRuntime`, which tells whose layout it is.
+    pub runtime: u64,
     /// The address of the pointer to the first thread state, or zero without a known Python.
     pub first_state: u64,
     pub state_next: u64,
@@ -37,10 +42,22 @@ pub struct PythonLayout {
     pub frame_locals: u64,
     pub code_name: u64,
     pub code_lines: u64,
+    /// Where the characters of an ASCII string are.
+    pub string_data: u64,
 }
 
 impl PythonLayout {
     pub const NONE: u64 = u64::MAX;
+    pub const WORDS: usize = size_of::<Self>() / 8;
+    /// These two are the same in every release.
+    pub const OBJECT_TYPE: u64 = 8;
+    pub const OBJECT_LENGTH: u64 = 16;
+    /// Where glibc keeps the thread's id in a `pthread_t`.
+    pub const PTHREAD_TID: u64 = 0x2d0;
+    /// From 3.14, the low bits of a reference say whether it is counted.
+    pub const ADDRESS_BITS: u64 = !3;
+    /// Frames with an owner from this one on are the interpreter's own.
+    pub const FIRST_INTERNAL_OWNER: u8 = 3;
 }
 
 /// How every record starts. Its Python frames follow, and then its native stack from the
@@ -54,6 +71,8 @@ pub struct Header {
     pub instruction_pointer: u64,
     pub stack_pointer: u64,
     pub frame_pointer: u64,
+    /// Both are those of the job's pid namespace.
+    pub pid: u64,
     pub tid: u32,
     pub python_frames: u16,
     pub is_in_kernel: u8,
@@ -63,10 +82,11 @@ pub struct Header {
 
 /// They come innermost first.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 pub struct PythonFrame {
     pub code: u64,
-    /// The type of its first local, which in a method is `self`.
+    /// Its first local, which in a method is `self`, and the type of that.
+    pub first: u64,
     pub first_type: u64,
     /// The low half of the frame's field: an index, or part of an address within the code.
     pub instruction: u32,

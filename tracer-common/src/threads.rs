@@ -26,6 +26,7 @@ pub struct Settings {
 pub struct KernelLayout {
     pub task_state: u64,
     pub task_flags: u64,
+    pub task_exit_code: u64,
     pub task_pid: u64,
     pub task_tgid: u64,
     pub task_group_leader: u64,
@@ -58,7 +59,7 @@ pub struct Record {
     pub dropped: u32,
     /// One of the constants below.
     pub kind: u16,
-    /// The number of a call on a file.
+    /// The number of a call on a file or, as a thread exits, its wait status.
     pub call: u16,
     /// The thread's name, when it leaves a core.
     pub name: [u8; 16],

@@ -7,7 +7,7 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_NO_WAKEUP, bpf_pidns_info, pt_regs};
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::macros::{map, perf_event};
-use aya_ebpf::maps::{Array, PerCpuArray, RingBuf};
+use aya_ebpf::maps::{Array, LruHashMap, PerCpuArray, RingBuf};
 use aya_ebpf::programs::PerfEventContext;
 use tracer_common::stacks::{
     Header, MAX_PYTHON_FRAMES, MAX_STACK_BYTES, PAGE, PythonFrame, PythonLayout, RING_BYTES,
@@ -18,6 +18,10 @@ use crate::kernel::{count, word_at};
 
 #[map]
 static STACKS_SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
+
+/// By pid, the `first_state` of each descendant that has its own. A fork has that of the job.
+#[map]
+static STACKS_CHILDREN: LruHashMap<u32, u64> = LruHashMap::with_max_entries(1024, 0);
 
 #[map]
 static STACKS_RECORDS: RingBuf = RingBuf::with_byte_size(RING_BYTES, 0);
@@ -37,13 +41,6 @@ struct Draft {
 }
 
 const MAX_THREAD_STATES: usize = 512;
-/// Where glibc keeps the thread's id in a `pthread_t`.
-const PTHREAD_TID: u64 = 0x2d0;
-const OBJECT_TYPE: u64 = 8;
-/// From 3.14, the low bits of a reference say whether it is counted.
-const ADDRESS_BITS: u64 = !3;
-/// Frames with an owner from this one on are the interpreter's own.
-const FIRST_INTERNAL_OWNER: u8 = 3;
 
 #[perf_event]
 pub fn stacks_sample(context: PerfEventContext) -> u32 {
@@ -79,7 +76,7 @@ fn is_in_kernel(registers: &pt_regs) -> bool {
 fn sample(context: &PerfEventContext, registers: [u64; 3]) -> Option<()> {
     let [instruction_pointer, stack_pointer, frame_pointer] = registers;
     let settings = STACKS_SETTINGS.get(0)?;
-    let tid = thread_id(settings)?;
+    let bpf_pidns_info { pid: tid, tgid } = ids(settings)?;
     // SAFETY: the value is this core's own, and the program does not interrupt itself.
     let draft = unsafe { &mut *STACKS_DRAFT.get_ptr_mut(0)? };
     draft.header = Header {
@@ -88,12 +85,16 @@ fn sample(context: &PerfEventContext, registers: [u64; 3]) -> Option<()> {
         instruction_pointer,
         stack_pointer,
         frame_pointer,
+        pid: tgid.into(),
         tid,
         python_frames: 0,
         is_in_kernel: is_in_kernel(interrupted(context)).into(),
         is_cut: 0,
     };
-    if let Some(frame) = innermost_frame(&settings.python, tid) {
+    // SAFETY: the value is a plain number, which is copied at once.
+    let own = unsafe { STACKS_CHILDREN.get(tgid) }.copied();
+    let first_state = own.unwrap_or(settings.python.first_state);
+    if let Some(frame) = innermost_frame(&settings.python, first_state, tid) {
         walk(&settings.python, frame, draft);
     }
 
@@ -126,7 +127,7 @@ fn sample(context: &PerfEventContext, registers: [u64; 3]) -> Option<()> {
 }
 
 #[inline(always)]
-fn thread_id(settings: &Settings) -> Option<u32> {
+fn ids(settings: &Settings) -> Option<bpf_pidns_info> {
     let mut ids = bpf_pidns_info { pid: 0, tgid: 0 };
     // SAFETY: the size is that of `ids`.
     let failed = unsafe {
@@ -137,17 +138,17 @@ fn thread_id(settings: &Settings) -> Option<u32> {
             size_of::<bpf_pidns_info>() as u32,
         )
     };
-    (failed == 0).then_some(ids.pid)
+    (failed == 0).then_some(ids)
 }
 
 #[inline(always)]
-fn innermost_frame(python: &PythonLayout, tid: u32) -> Option<u64> {
-    let mut state = word_at(python.first_state);
+fn innermost_frame(python: &PythonLayout, first_state: u64, tid: u32) -> Option<u64> {
+    let mut state = word_at(first_state);
     for _ in 0..MAX_THREAD_STATES {
         if state == 0 {
             break;
         }
-        if word_at(word_at(state + python.state_thread) + PTHREAD_TID) as u32 == tid {
+        if word_at(word_at(state + python.state_thread) + PythonLayout::PTHREAD_TID) as u32 == tid {
             let frame = word_at(state + python.state_frame);
             return Some(match python.cframe_frame {
                 PythonLayout::NONE => frame,
@@ -167,12 +168,13 @@ fn walk(python: &PythonLayout, mut frame: u64, draft: &mut Draft) {
             return;
         }
         let is_internal = python.frame_owner != PythonLayout::NONE
-            && word_or_zero(frame + python.frame_owner) as u8 >= FIRST_INTERNAL_OWNER;
-        let code = word_or_zero(frame + python.frame_code) & ADDRESS_BITS;
-        let first = word_or_zero(frame + python.frame_locals) & ADDRESS_BITS;
+            && word_or_zero(frame + python.frame_owner) as u8 >= PythonLayout::FIRST_INTERNAL_OWNER;
+        let code = word_or_zero(frame + python.frame_code) & PythonLayout::ADDRESS_BITS;
+        let first = word_or_zero(frame + python.frame_locals) & PythonLayout::ADDRESS_BITS;
         *slot = PythonFrame {
             code: if is_internal { 0 } else { code },
-            first_type: word_or_zero(first + OBJECT_TYPE),
+            first,
+            first_type: word_or_zero(first + PythonLayout::OBJECT_TYPE),
             instruction: word_or_zero(frame + python.frame_instruction) as u32,
             fingerprint: fingerprint(
                 word_or_zero(code + python.code_name),

@@ -83,9 +83,12 @@ pub fn threads_sched_process_fork(context: BtfTracePointContext) -> u32 {
 
 #[btf_tracepoint(function = "sched_process_exit")]
 pub fn threads_sched_process_exit(context: BtfTracePointContext) -> u32 {
-    let settings = THREADS_SETTINGS.get(0);
-    if let Some(mut record) = settings.and_then(|it| Task(context.arg(0)).record(it)) {
+    let task = Task(context.arg(0));
+    if let Some(settings) = THREADS_SETTINGS.get(0)
+        && let Some(mut record) = task.record(settings)
+    {
         record.kind = Record::EXITS;
+        record.call = read(task.field(settings.kernel.task_exit_code));
         record.name = bpf_get_current_comm().unwrap_or_default();
         emit(record);
         // Or a stranger that is given this pid would pass for one of the job's.

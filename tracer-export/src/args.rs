@@ -17,7 +17,7 @@ pub(crate) enum Arg<'a> {
 pub(crate) type ArgList<'a> = Vec<(&'static str, Arg<'a>)>;
 
 /// Arguments that are simply a column, by column. Each table has some of them.
-const INTEGERS: [(&str, &str); 10] = [
+const INTEGERS: [(&str, &str); 13] = [
     ("op_id", "External id"),
     ("correlation_id", "correlation"),
     ("device", "device"),
@@ -28,6 +28,9 @@ const INTEGERS: [(&str, &str); 10] = [
     ("bytes", "bytes"),
     ("step", "step"),
     ("flops", "flops"),
+    ("site_id", "site"),
+    ("forward_id", "forward op"),
+    ("in_backward", "in backward"),
 ];
 const TRIPLES: [([&str; 3], &str); 2] = [
     (["grid_x", "grid_y", "grid_z"], "grid"),

@@ -11,11 +11,13 @@ use crate::plan::Plan;
 use crate::timeline::Timeline;
 
 /// Each with the column that has its time.
-const TABLES: [(Table, &str); 7] = [
+const TABLES: [(Table, &str); 9] = [
     (Table::Steps, "start_ns"),
     (Table::Collectives, "start_ns"),
     (Table::ThreadStates, "start_ns"),
     (Table::Stalls, "start_ns"),
+    (Table::Sites, "time_ns"),
+    (Table::Stays, "start_ns"),
     (Table::Samples, "time_ns"),
     (Table::Counters, "time_ns"),
     (Table::Inflation, "time_ns"),

@@ -135,6 +135,7 @@ impl Job {
             [op, "cudaLaunchKernel", kernel].map(|it| self.writer.names().intern(it));
         let mut about = |ns: i64| ns + self.own.i64(0..3000);
         self.writer.op(OpRow {
+            provenance: Default::default(),
             serial,
             parent: None,
             kind: SpanKind::Op,

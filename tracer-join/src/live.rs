@@ -219,7 +219,7 @@ impl Live {
                 SystemEvent::Stall(it) => {
                     log.stall(it.thread.tid.0.into(), it.cause, it.times.clone())
                 }
-                SystemEvent::Sample(_) | SystemEvent::Counter(_) => {}
+                SystemEvent::Stay(_) | SystemEvent::Sample(_) | SystemEvent::Counter(_) => {}
             }
         }
         let ops_recorded = coverage.intervals(Source::Ops).iter().cloned();

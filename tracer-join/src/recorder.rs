@@ -4,17 +4,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tracer_store::collectives::Call;
+use tracer_store::coverage::{Coverage, NEVER};
 use tracer_store::event::{Allocation, DeviceEvent, HostEvent, Input, SpanToken, Tid};
+use tracer_store::exit::Exit;
 use tracer_store::lockstep::Anchors;
 use tracer_store::losses::Loss;
 use tracer_store::names::Names;
 use tracer_store::rows::NamedSink;
+use tracer_store::sites::{Site, SiteId};
 use tracer_store::system::SystemEvent;
-use tracer_store::writer::{Attempt, Place, ROW_BYTES, Writer};
+use tracer_store::writer::{Attempt, Place, ROW_BYTES, SAVED, Writer};
 use tracer_store::{Error, Folder, InflationRow, Process, Progress, Source, Tier};
 
+use crate::flight::{Flight, Incident, Trigger};
 use crate::live::{Glance, Live};
-use crate::stream::{Inference, Join, Selection};
+use crate::stream::{Inference, Join, Selection, SourceEvent};
 
 /// How often rows become visible to readers, and safe from the tracer's death.
 const ROLL_NS: u64 = 2_000_000_000;
@@ -31,6 +35,9 @@ pub struct Recorder {
     /// The watermark at the last roll, or `None` when there is news that should not wait.
     rolled_ns: Option<i64>,
     is_tentative: bool,
+    flight: Option<Flight>,
+    /// What the flight recorder has to tell the user.
+    news: Vec<String>,
 }
 
 enum Outlet {
@@ -121,6 +128,8 @@ impl Recorder {
             outlet,
             rolled_ns: None,
             is_tentative: false,
+            flight: None,
+            news: Vec::new(),
         }
     }
 
@@ -159,6 +168,47 @@ impl Recorder {
         if let Outlet::Files(writer) = &mut self.outlet {
             writer.keep(duration, max_bytes);
         }
+    }
+
+    /// Saves the windows around slow steps, hangs and deaths from what [`Self::keep`] drops.
+    pub fn save_incidents(&mut self) {
+        self.flight = Some(Flight::default());
+    }
+
+    /// Saves the last seconds, as the user has asked for the `count`th time.
+    pub fn save_now(&mut self, count: u64, now_ns: i64) {
+        (self.flight.iter_mut()).for_each(|it| it.trigger(Trigger::Signal(count), now_ns));
+    }
+
+    /// Sentences on the windows that have been saved since the last call.
+    pub fn take_news(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.news)
+    }
+
+    /// Notes how the process ended.
+    pub fn exited(&mut self, exit: Exit, time_ns: i64) {
+        if let Outlet::Files(writer) = &mut self.outlet {
+            writer.exit = exit;
+        }
+        if let Some(flight) = self.flight.as_mut().filter(|_| exit.is_death()) {
+            flight.trigger(Trigger::Death, time_ns);
+        }
+    }
+
+    pub fn site(&mut self, site: Site) -> Option<SiteId> {
+        match &mut self.outlet {
+            Outlet::Files(writer) => writer.site(site),
+            Outlet::Live(_) => None,
+        }
+    }
+
+    /// The site of a thread's innermost span.
+    pub fn site_of(&self, tid: Tid) -> Option<SiteId> {
+        self.join.site_of(tid)
+    }
+
+    pub fn source(&mut self, tid: Tid, time_ns: i64, event: SourceEvent) {
+        self.join.source(tid, time_ns, event);
     }
 
     /// From `time_ns` on, `source` reports all that it should.
@@ -266,6 +316,9 @@ impl Recorder {
         {
             self.rolled_ns = Some(host_watermark_ns);
             let (join, inference) = (&self.join, &self.inference);
+            if let Some(flight) = &mut self.flight {
+                watch(flight, writer, host_watermark_ns);
+            }
             writer.roll_and_draft(&join.coverage, |drafts| {
                 let is_due = join.oldest_held_ns() < host_watermark_ns - DRAFT_NS
                     || inference.as_ref().is_some_and(|it| it.held() > 0);
@@ -273,6 +326,12 @@ impl Recorder {
                     release_all(&mut join.clone(), inference.clone().as_mut(), drafts);
                 }
             })?;
+            let due = self
+                .flight
+                .iter_mut()
+                .flat_map(|it| it.take_due(host_watermark_ns));
+            self.news
+                .extend(due.filter_map(|it| save(it, writer, &join.coverage)));
         }
         Ok(())
     }
@@ -299,16 +358,27 @@ impl Recorder {
 
     /// Writes all that is left.
     pub fn finish(self) -> Result<Progress, Error> {
-        Ok(self.finish_attempt()?.0)
+        Ok(self.finish_attempt(drop)?.0)
     }
 
     /// As [`Self::finish`]. Also gives the attempt of a process that takes this one's place.
-    pub fn finish_attempt(mut self) -> Result<(Progress, Attempt), Error> {
+    /// `say` is given the last of [`Self::take_news`].
+    pub fn finish_attempt(mut self, say: impl FnMut(String)) -> Result<(Progress, Attempt), Error> {
         let mut writer = match self.outlet {
             Outlet::Files(writer) => *writer,
             Outlet::Live(live) => return Ok((live.progress, Attempt::default())),
         };
         release_all(&mut self.join, self.inference.as_mut(), &mut writer);
+        if let Some(flight) = &mut self.flight {
+            let coverage = &self.join.coverage;
+            watch(flight, &mut writer, coverage.end_ns().unwrap_or(0));
+            writer.roll(coverage)?;
+            let due = flight.take_due(NEVER).into_iter();
+            self.news
+                .extend(due.filter_map(|it| save(it, &mut writer, coverage)));
+            writer.hold_from(None);
+        }
+        self.news.into_iter().for_each(say);
         let next = writer.next_attempt();
         Ok((writer.finish_rank(&self.join.coverage)?, next))
     }
@@ -324,6 +394,48 @@ impl Recorder {
         for (loss, count) in self.join.take_losses().iter() {
             self.outlet.lost(loss, count);
         }
+    }
+}
+
+fn watch(flight: &mut Flight, writer: &mut Writer, now_ns: i64) {
+    let Progress {
+        ops,
+        kernels,
+        steps,
+        ..
+    } = writer.progress();
+    flight.watch(writer.latest_steps(), ops + kernels + steps, now_ns);
+    writer.hold_from(flight.needs_from_ns());
+}
+
+/// Returns what to tell the user. A window that cannot be saved does not end the capture.
+fn save(incident: Incident, writer: &mut Writer, coverage: &Coverage) -> Option<String> {
+    let (name, what) = match incident.trigger {
+        _ if writer.is_aside() => return None,
+        Trigger::SlowStep(step) => {
+            let (step, ms) = (writer.step_number(step)?, incident.weight / 1_000_000);
+            (format!("step-{step}"), format!("step {step} took {ms} ms"))
+        }
+        Trigger::Hang(step) => {
+            let step = writer.step_number(step)?;
+            (
+                format!("hang-after-step-{step}"),
+                format!("the job has stood still since step {step}"),
+            )
+        }
+        Trigger::Signal(count) => (format!("signal-{count}"), "SIGUSR1 came".to_owned()),
+        Trigger::Death => ("death".to_owned(), "the job has died".to_owned()),
+    };
+    match writer.save(&name, (incident.times, incident.weight), coverage) {
+        Ok(true) => Some(format!(
+            "{what}: the time around it is in {SAVED}/{name}, in the trace's folder"
+        )),
+        // Slower ones have been saved.
+        Ok(false) if matches!(incident.trigger, Trigger::SlowStep(_)) && writer.has_saved() => None,
+        Ok(false) => Some(format!(
+            "warning: {what}, but there is no room to save that: raise --max-size"
+        )),
+        Err(error) => Some(format!("warning: {what}, but that was not saved: {error}")),
     }
 }
 

@@ -7,7 +7,9 @@ WITH spread AS (
            sum(probed) AS probed,
            percentile_cont(CAST(dur_ns AS DOUBLE), 0.25) AS p25_ns,
            percentile_cont(CAST(dur_ns AS DOUBLE), 0.5) AS median_ns,
-           percentile_cont(CAST(dur_ns AS DOUBLE), 0.75) AS p75_ns
+           percentile_cont(CAST(dur_ns AS DOUBLE), 0.75) AS p75_ns,
+           percentile_cont(CAST(dur_ns AS DOUBLE), 0.95) AS p95_ns,
+           percentile_cont(CAST(dur_ns AS DOUBLE), 0.99) AS p99_ns
     FROM step_paces
     GROUP BY rank
 ),
@@ -16,5 +18,6 @@ marks AS (
     FROM (SELECT DISTINCT rank, source FROM steps)
     GROUP BY rank
 )
-SELECT spread.rank, steps, sources, min_ns, p25_ns, median_ns, p75_ns, max_ns, probed
+SELECT spread.rank, steps, sources, min_ns, p25_ns, median_ns, p75_ns, max_ns, probed,
+       p95_ns, p99_ns
 FROM spread JOIN marks ON marks.rank = spread.rank

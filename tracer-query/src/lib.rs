@@ -5,6 +5,7 @@
 
 mod absent;
 pub mod engine;
+mod excerpt;
 mod lazy_table;
 mod output;
 pub mod parts;

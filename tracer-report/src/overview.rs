@@ -196,7 +196,13 @@ impl Report {
         let facts = [
             ("Trace", vec![self.recording()]),
             ("Devices", devices.take(MOST_ITEMS).collect()),
-            ("Steps", vec![self.step_times()]),
+            (
+                "Steps",
+                [self.step_times()]
+                    .into_iter()
+                    .chain(self.usual_step())
+                    .collect(),
+            ),
             ("Inflation", inflation.collect()),
             ("Losses", vec![losses.unwrap_or_else(|| none.to_owned())]),
         ];
@@ -240,6 +246,7 @@ impl Report {
             return "none are marked".to_owned();
         };
         let [min, median, max] = [steps.min_ns, steps.median_ns, steps.max_ns].map(duration);
+        let [p95, p99] = [steps.p95_ns, steps.p99_ns].map(duration);
         let ranks = if self.rank_count() > 1 {
             " over all ranks"
         } else {
@@ -248,7 +255,7 @@ impl Report {
         match steps.steps {
             1 => format!("1 of {median}"),
             many => format!(
-                "{}{ranks}: median {median}, range {min} to {max}",
+                "{}{ranks}: median {median}, p95 {p95}, p99 {p99}, range {min} to {max}",
                 count(many)
             ),
         }

@@ -16,6 +16,7 @@ use crate::verdict::Verdict;
 const BAR_COLUMNS: usize = 40;
 const MOST_ROWS: usize = 8;
 const FEW_ROWS: usize = 3;
+const LEAST_ROOM: usize = 12;
 
 pub(crate) struct Text<'a>(pub &'a Report);
 
@@ -44,10 +45,14 @@ impl Display for Text<'_> {
         let has_many_devices = report.devices.rows.len() > report.ranks.rows.len();
         let longer = [
             Some(report.cause_table()),
+            Some(report.slow_step_table()),
+            Some(report.compilation_table()),
+            Some(report.graph_break_table()),
             (report.rank_count() > 1).then(|| report.rank_table()),
             Some(report.straggler_table()),
             Some(report.collective_table()),
             has_many_devices.then(|| report.device_table()),
+            Some(report.layer_table()),
             Some(report.operator_table()),
             Some(report.kernel_table()),
             Some(report.source_line_table()),
@@ -56,6 +61,7 @@ impl Display for Text<'_> {
             report.copy_table(),
             report.sync_table(),
             report.memory_table(),
+            report.live_memory_table(),
         ];
         (longer.iter().flatten()).try_for_each(|it| page.table(it, MOST_ROWS))?;
         shorter.iter().try_for_each(|it| page.table(it, FEW_ROWS))
@@ -74,6 +80,10 @@ impl Page<'_, '_> {
     }
 
     fn verdict(&mut self, verdict: &Verdict) -> fmt::Result {
+        for alert in &verdict.alerts {
+            self.hanging("", alert)?;
+            writeln!(self.f)?;
+        }
         self.hanging("", &verdict.headline)?;
         writeln!(self.f)?;
         (verdict.evidence.iter()).try_for_each(|line| self.hanging("  - ", line))?;
@@ -135,7 +145,14 @@ impl Page<'_, '_> {
         let rows = table.rows().min(most);
         let others: Vec<_> = others.iter().filter(|it| !it.is_page_only).collect();
         // Words in the last column are our own, and may take more room.
-        let widest = |place| if place + 1 == others.len() { 54 } else { 36 };
+        let is_ours = |it: &Column| !it.cells.iter().any(|it| matches!(it, Cell::Path(_)));
+        let widest = |place| {
+            if place + 1 == others.len() && is_ours(others[place]) {
+                54
+            } else {
+                36
+            }
+        };
         let cut = others
             .iter()
             .enumerate()
@@ -145,7 +162,7 @@ impl Page<'_, '_> {
             .iter()
             .filter_map(|it| it.iter().map(|it| it.width()).max());
         let taken: usize = widths.map(|width| 2 + width).sum();
-        let room = PAGE_COLUMNS - 2 - taken;
+        let room = (PAGE_COLUMNS - 2).saturating_sub(taken).max(LEAST_ROOM);
 
         let mut names = texts(first, rows);
         match first.cells[0] {

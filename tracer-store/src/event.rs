@@ -1,6 +1,8 @@
 //! What a capture feeds to the join. Every time is in nanoseconds since the Unix epoch, and every
 //! thread id is the one that the job itself sees.
 
+use crate::sites::SiteId;
+
 /// Stands for a figure of a [`Kernel`] or a [`Device`] that an imported file lacks, and is stored
 /// as NULL. For a size or an address, `u64::MAX` does.
 pub const UNKNOWN: u32 = u32::MAX;
@@ -216,4 +218,6 @@ pub struct Allocation {
     /// The allocator's totals afterwards, where it reports them.
     pub allocated_bytes: Option<u64>,
     pub reserved_bytes: Option<u64>,
+    /// Where it was made, if not at the site of the span around it.
+    pub site: Option<SiteId>,
 }

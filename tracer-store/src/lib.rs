@@ -5,6 +5,7 @@ pub mod collectives;
 pub mod coverage;
 mod error;
 pub mod event;
+pub mod exit;
 mod folder;
 pub mod held;
 pub mod lockstep;
@@ -15,6 +16,7 @@ mod registration;
 pub mod registry;
 pub mod rows;
 pub mod schema;
+pub mod sites;
 pub mod system;
 pub mod writer;
 

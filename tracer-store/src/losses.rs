@@ -105,6 +105,8 @@ losses! {
         "systrace fell behind the scheduler", "left out"),
     StacksDropped("stacks", "ring full", Records, [HostTime],
         "systrace fell behind the stack sampler", "left out"),
+    SiteDropped("ops", "too many Python stacks", Names, [],
+        "The job has over 250,000 distinct Python stacks", "kept, without a line or a layer"),
     CuptiFull("cupti", "ring full", Records, [DeviceTime],
         "systrace fell behind the device", "left out"),
     DroppedByCupti("cupti", "dropped by CUPTI", Records, [DeviceTime],

@@ -7,8 +7,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::collectives::{Backend, Detail, Operation};
 pub use crate::event::Status;
 use crate::event::{Allocation, CallClass, Kernel, NameId, SpanKind, Tid, Transfer, TransferKind};
+use crate::exit::Shortage;
 use crate::names::Names;
-use crate::system::{StallCause, State, SystemEvent};
+use crate::sites::{Activity, Provenance, Site, SiteId};
+use crate::system::{Basis, StallCause, State, SystemEvent};
 
 /// Takes rows. Their order is free, but rows in order of time take the least room.
 pub trait Sink {
@@ -26,6 +28,10 @@ pub trait Sink {
 /// A sink that also has the table that its rows' names come from.
 pub trait NamedSink: Sink {
     fn names(&mut self) -> &mut Names;
+    /// Equal sites have one id. `None` if there is no room for it, or no use.
+    fn site(&mut self, _site: Site) -> Option<SiteId> {
+        None
+    }
 }
 
 /// Tells a row from the others of its table and rank. The writer makes a trace-wide id of it.
@@ -56,6 +62,7 @@ pub struct OpRow {
     pub dur_ns: Option<i64>,
     pub status: Status,
     pub inputs: Option<Arc<Inputs>>,
+    pub provenance: Provenance,
 }
 
 /// The `input_shapes`, `input_dtypes` and `flops` of an op. Equal ones are mostly shared.
@@ -280,6 +287,10 @@ pub trait Label: Copy {
     /// The inverse of [`Self::index`].
     fn from_index(index: usize) -> Option<Self>;
 
+    fn text(self) -> &'static str {
+        Self::TEXTS[self.index()]
+    }
+
     fn from_text(text: &str) -> Option<Self> {
         Self::from_index(Self::TEXTS.iter().position(|known| *known == text)?)
     }
@@ -313,6 +324,9 @@ labels!(SpanKind {
 labels!(Status { Ok => "ok", Unwound => "unwound", Lost => "lost", Open => "open" });
 labels!(State { Running => "running", Preempted => "preempted", Sleeping => "sleeping", Io => "io" });
 labels!(StallCause { Gc => "gc", Gil => "gil", Io => "io" });
+labels!(Basis { Asleep => "asleep", Sampled => "sampled", Backward => "backward", Frames => "frames" });
+labels!(Activity { Input => "input", Checkpoint => "checkpoint", Compilation => "compilation" });
+labels!(Shortage { Host => "host", Device => "device", Killed => "killed" });
 labels!(CallClass {
     Launch => "launch",
     GraphLaunch => "graph_launch",

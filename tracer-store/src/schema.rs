@@ -27,10 +27,12 @@ pub enum Table {
     Losses,
     Inflation,
     Stalls,
+    Sites,
+    Stays,
 }
 
 impl Table {
-    pub const ALL: [Table; 16] = [
+    pub const ALL: [Table; 18] = [
         Table::Ops,
         Table::RuntimeCalls,
         Table::Kernels,
@@ -41,6 +43,8 @@ impl Table {
         Table::Samples,
         Table::ThreadStates,
         Table::Stalls,
+        Table::Sites,
+        Table::Stays,
         Table::Counters,
         Table::Processes,
         Table::Devices,
@@ -62,6 +66,8 @@ impl Table {
             Table::Samples => "samples",
             Table::ThreadStates => "thread_states",
             Table::Stalls => "stalls",
+            Table::Sites => "sites",
+            Table::Stays => "stays",
             Table::Counters => "counters",
             Table::Processes => "processes",
             Table::Devices => "devices",
@@ -92,6 +98,9 @@ impl Table {
                 optional("input_shapes", Utf8),
                 optional("input_dtypes", Utf8),
                 optional("flops", Int64),
+                optional("site_id", Int64),
+                optional("forward_id", Int64),
+                optional("in_backward", Boolean),
             ],
             Table::RuntimeCalls => vec![
                 required("id", Int64),
@@ -163,6 +172,7 @@ impl Table {
                 required("bytes", Int64),
                 optional("allocated_bytes", Int64),
                 optional("reserved_bytes", Int64),
+                optional("site_id", Int64),
             ],
             Table::Samples => vec![
                 required("pid", Int64),
@@ -191,6 +201,26 @@ impl Table {
                 required("start_ns", Int64),
                 required("dur_ns", Int64),
             ],
+            Table::Sites => vec![
+                required("id", Int64),
+                optional("source_line", Utf8),
+                optional("function", Utf8),
+                optional("model", Utf8),
+                optional("layer", Utf8),
+                optional("module", Utf8),
+                optional("layers", Utf8),
+                optional("activity", Utf8),
+                optional("compiled", Utf8),
+                optional("stack", Utf8),
+            ],
+            Table::Stays => vec![
+                required("pid", Int64),
+                required("tid", Int64),
+                required("site_id", Int64),
+                required("basis", Utf8),
+                required("start_ns", Int64),
+                required("dur_ns", Int64),
+            ],
             Table::Counters => vec![
                 required("name", Utf8),
                 optional("device", Int32),
@@ -207,6 +237,11 @@ impl Table {
                 optional("tool", Utf8),
                 optional("level", Utf8),
                 optional("world_size", Int64),
+                optional("exit_code", Int64),
+                optional("signal", Int64),
+                optional("out_of_memory", Utf8),
+                optional("failed_bytes", Int64),
+                optional("site_id", Int64),
             ],
             Table::Devices => vec![
                 required("device", Int32),

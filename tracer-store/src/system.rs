@@ -6,11 +6,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::event::Tid;
+use crate::sites::SiteId;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum SystemEvent {
     State(ThreadState),
     Stall(Stall),
+    Stay(Stay),
     Sample(Sample),
     Counter(Counter),
 }
@@ -19,9 +21,9 @@ impl SystemEvent {
     /// The stretch that it describes, unless it is an instant.
     pub fn times_mut(&mut self) -> Option<&mut Range<i64>> {
         match self {
-            Self::State(ThreadState { times, .. }) | Self::Stall(Stall { times, .. }) => {
-                Some(times)
-            }
+            Self::State(ThreadState { times, .. })
+            | Self::Stall(Stall { times, .. })
+            | Self::Stay(Stay { times, .. }) => Some(times),
             Self::Sample(_) | Self::Counter(_) => None,
         }
     }
@@ -29,7 +31,9 @@ impl SystemEvent {
     /// When it was over.
     pub fn end_ns(&self) -> i64 {
         match self {
-            Self::State(ThreadState { times, .. }) | Self::Stall(Stall { times, .. }) => times.end,
+            Self::State(ThreadState { times, .. })
+            | Self::Stall(Stall { times, .. })
+            | Self::Stay(Stay { times, .. }) => times.end,
             Self::Sample(Sample { time_ns, .. }) | Self::Counter(Counter { time_ns, .. }) => {
                 *time_ns
             }
@@ -87,6 +91,28 @@ pub enum StallCause {
     Io,
 }
 
+/// A stretch for which it is known where in Python a thread was. It may overlap operators.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stay {
+    pub thread: Thread,
+    pub site: SiteId,
+    pub basis: Basis,
+    pub times: Range<i64>,
+}
+
+/// The `stays.basis` column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basis {
+    /// The thread slept there throughout.
+    Asleep,
+    /// It ran no operator, and was seen there at the end.
+    Sampled,
+    /// It evaluated an autograd node that had been made there.
+    Backward,
+    /// An imported file has its Python frames.
+    Frames,
+}
+
 /// Where a running thread was. Stacks are frames joined by `;`, outermost first.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sample {
@@ -98,7 +124,7 @@ pub struct Sample {
     pub stack: Option<Arc<str>>,
     /// The native frames below the innermost Python frame, or all of them without one.
     pub native_stack: Option<Arc<str>>,
-    /// `file:line` of the innermost frame of the user's own code.
+    /// As that of a [`crate::sites::Site`].
     pub source_line: Option<Arc<str>>,
     /// The classes of the `nn.Module`s that are being called, joined by `/`, outermost first.
     pub module: Option<Arc<str>>,

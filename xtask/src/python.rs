@@ -32,6 +32,7 @@ impl Environment {
         let environment = Self::with_torch(checkout, DEFAULT_TORCH)?;
         environment.provide(checkout, "tools", "")?;
         environment.provide(checkout, "launchers", "")?;
+        environment.provide(checkout, "bench", "")?;
         Ok(environment)
     }
 

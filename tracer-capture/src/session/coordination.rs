@@ -71,6 +71,10 @@ impl Session<'_> {
         }
         if let Some(last) = steps.last() {
             self.last_step = Some(last.step);
+            self.log
+                .exit
+                .failed
+                .take_if(|it| it.time_ns < last.start_ns);
             track.meetings = self.log.recorder.meetings();
         }
         self.steps.extend(steps);

@@ -27,7 +27,7 @@ use crate::console::Console;
 use crate::controller::{
     Action, Controller, Ending, Mode, Observations, OpsProvider, Settings, Usage,
 };
-use crate::interrupt::Interrupt;
+use crate::interrupt::{self, Interrupt};
 use crate::monitors::Monitors;
 use crate::options::{Level, Options};
 use crate::probes::Probes;
@@ -81,6 +81,8 @@ pub struct Session<'a> {
     has_begun: bool,
     /// Whether the process had exited when recording ended.
     ended_by_exit: bool,
+    /// How often the user had asked for a window to be saved, at the last look.
+    save_requests: u64,
 }
 
 impl<'a> Session<'a> {
@@ -135,6 +137,7 @@ impl<'a> Session<'a> {
             is_nvtx_injected: false,
             has_begun: false,
             ended_by_exit: false,
+            save_requests: interrupt::save_requests(),
         };
         // The sidecar's NVTX hooks are probed before a launched job has loaded them.
         if let Some(file) = nvtx {
@@ -204,9 +207,14 @@ impl<'a> Session<'a> {
         self.controller.tick(self.log.clock.now(), &seen);
         self.explain();
         let [ops, device] = [Source::Ops, Source::Cupti].map(|it| self.log.has_started(it));
-        let mut recorder = self.log.recorder;
+        let (mut recorder, mut console) = (self.log.recorder, self.log.console);
+        if self.ended_by_exit {
+            let now_ns = self.log.clock.now();
+            recorder.exited(self.log.exit.conclude(&self.job, now_ns), now_ns);
+        }
         recorder.inflation(self.controller.inflation(ops, device));
-        Ok(Some((rank, recorder.finish_attempt()?.1)))
+        let (_, next) = recorder.finish_attempt(|news| console.say(&news))?;
+        Ok(Some((rank, next)))
     }
 
     /// Removes what has been stored of the job.
@@ -225,6 +233,7 @@ impl<'a> Session<'a> {
                 self.adopt(Found::plan(library, self.host.brief().as_ref()));
             }
             self.libraries = libraries;
+            self.prepare_sites();
         }
         self.host.start(&self.job)?;
         self.follow_instructions()
@@ -422,10 +431,31 @@ impl<'a> Session<'a> {
             self.adopt(found);
         }
         self.follow_instructions()?;
+        self.prepare_sites();
         let (_, is_behind) = self.drain()?;
         (self.device).check_liveness(&self.job, &mut self.log, &mut self.host);
         self.collect_steps();
+        let SourceLog {
+            recorder,
+            console,
+            clock,
+            exit,
+            ..
+        } = &mut self.log;
+        exit.look(clock.now());
+        let requests = interrupt::save_requests();
+        if std::mem::replace(&mut self.save_requests, requests) != requests {
+            recorder.save_now(requests, clock.now());
+        }
+        recorder.take_news().iter().for_each(|it| console.say(it));
         Ok(is_behind)
+    }
+
+    fn prepare_sites(&mut self) {
+        let is_wanted = self.options.level != Level::Minimal && !self.log.recorder.is_live();
+        if is_wanted && (self.device.has_torch || self.device.has_driver) {
+            self.log.sites.prepare(&self.job, self.log.clock.now());
+        }
     }
 
     /// Returns the time up to which host events have been read, and whether more are waiting.
@@ -433,6 +463,7 @@ impl<'a> Session<'a> {
         let (log, host) = (&mut self.log, &mut self.host);
         let (probed_ns, has_hits) = host.drain(log)?;
         let (reached_ns, has_records) = self.device.poll(probed_ns, log, host);
+        log.active_ns = std::mem::take(&mut host.router.active_ns);
         self.monitors.poll(log);
         host.advance(reached_ns, log)?;
         Ok((reached_ns, has_hits || has_records))
@@ -455,6 +486,9 @@ fn configure(mut recorder: Recorder, options: &Options) -> Recorder {
     }
     if let Some(duration) = options.keep {
         recorder.keep(duration, options.max_bytes);
+        if options.saves {
+            recorder.save_incidents();
+        }
     }
     recorder
 }

@@ -3,6 +3,7 @@
 mod channel;
 pub mod chunks;
 pub mod decode;
+mod frames;
 mod inputs;
 mod launch;
 pub mod observed;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use tracer_common::sidecar::{Dropped, INJECTED_ENTRY, Phase, order, tier};
+use tracer_common::stacks::PythonLayout;
 use tracer_process::job::Job;
 use tracer_process::payload::Payload;
 use tracer_store::Tier;
@@ -168,6 +170,11 @@ impl Sidecar {
         header
             .orders
             .store(self.fixed_orders | bits, Ordering::Release);
+    }
+
+    /// From now on it notes Python stacks, and describes each anew.
+    pub fn set_python(&mut self, layout: PythonLayout) {
+        self.channel.header().set_python(layout);
     }
 
     /// Loads the sidecar into a running process. Returns without waiting for CUPTI.

@@ -2,15 +2,17 @@
 
 use rustc_hash::FxHashMap;
 use tracer_common::sidecar::ops::{
-    CHUNKS, EVALUATION_PREFIX, HOST, Head, MAX_INPUT_WORDS, STUBS, kind,
+    CHUNKS, EVALUATION_PREFIX, HOST, Head, MAX_INPUT_WORDS, NO_STACK, STUBS, kind,
 };
+use tracer_common::stacks::PythonFrame;
+use tracer_join::SourceEvent;
 use tracer_store::event::{
     Allocation, BACKWARD, Ending, HostEvent, Input, NameId, SpanKind, SpanToken, Tid,
 };
 use tracer_store::names::Names;
 
 use super::chunks::Records;
-use super::inputs;
+use super::{frames, inputs};
 
 const MAX_HOST_BLOCKS: usize = 1 << 22;
 const MAX_OPEN_SPANS: usize = 1 << 16;
@@ -36,7 +38,21 @@ pub enum Observed {
         token: SpanToken,
         inputs: Vec<Input>,
     },
-    Allocation(Allocation),
+    /// With the key of its stack.
+    Allocation(Allocation, u64),
+    OutOfMemory(Allocation, u64),
+    /// What a key stands for. Frames come outermost first.
+    Stack {
+        key: u64,
+        frames: Vec<PythonFrame>,
+        is_cut: bool,
+    },
+    /// Its sites are the keys of stacks.
+    Source {
+        tid: Tid,
+        time_ns: i64,
+        event: SourceEvent<u64>,
+    },
     /// A backward pass began, other than within another, where there is no stub to see all of it.
     Pass {
         tid: Tid,
@@ -74,8 +90,31 @@ impl HostBlocks {
     }
 }
 
-/// The calls through stubs that a thread is in, outermost first, each with whether it is a pass.
-type Stack = Vec<(SpanToken, bool)>;
+/// A call through a stub.
+#[derive(Clone, Copy)]
+struct Call {
+    /// Its span, and whether that is a backward pass.
+    span: Option<(SpanToken, bool)>,
+    is_node: bool,
+}
+
+/// The calls that a thread is in, outermost first.
+type Stack = Vec<Call>;
+
+impl Call {
+    #[inline]
+    fn end(self, (tid, time_ns): (Tid, i64), ending: Ending, out: &mut Vec<Observed>) {
+        out.extend(self.span.map(|it| closing(it, (tid, time_ns), ending)));
+        if self.is_node {
+            let event = SourceEvent::NodeEnds;
+            out.push(Observed::Source {
+                tid,
+                time_ns,
+                event,
+            });
+        }
+    }
+}
 
 #[derive(Default)]
 pub struct Spans {
@@ -136,8 +175,8 @@ impl Spans {
             .stacks
             .extract_if(|&tid, stack| has(tid) || stack.is_empty())
         {
-            let frames = stack.into_iter().rev();
-            out.extend(frames.map(|it| closing(it, (tid, time_ns), Ending::Lost)));
+            let calls = stack.into_iter().rev();
+            calls.for_each(|it| it.end((tid, time_ns), Ending::Lost, out));
         }
         for (_, (tid, token)) in self.open.extract_if(|_, span| has(span.0)) {
             out.push(closing((token, false), (tid, time_ns), Ending::Lost));
@@ -162,17 +201,23 @@ impl Spans {
             kind,
             name,
         };
+        let source = |event| Observed::Source {
+            tid,
+            time_ns,
+            event,
+        };
         match (head.kind(), body) {
-            (kind::ENTER, []) | (kind::ENTER_AS, [_, ..]) => {
-                let Name { id, kind } = match body {
-                    [] => (*self.stubs.get(head.detail())?)?,
-                    [_, name @ ..] => self.name(name, names),
-                };
-                let is_pass = body.is_empty() && kind == SpanKind::Autograd;
-                let stack = self.stack(tid)?;
-                (stack.len() < MAX_DEPTH).then(|| stack.push((token, is_pass)))?;
-                self.stubbed += 1;
+            (kind::ENTER, []) => {
+                let Name { id, kind } = (*self.stubs.get(head.detail())?)?;
+                let is_pass = kind == SpanKind::Autograd;
+                self.enter(tid, Some((token, is_pass)), false)?;
                 out.push(wrap(opening(kind, id), is_pass));
+            }
+            (kind::EVALUATE, &[sequence, ref name @ ..]) => {
+                let name = (!name.is_empty()).then(|| self.name(name, names));
+                self.enter(tid, name.map(|_| (token, false)), true)?;
+                out.push(source(SourceEvent::NodeBegins { sequence }));
+                out.extend(name.map(|it| Observed::Event(opening(it.kind, it.id))));
             }
             // With nothing open, it is that of a call which began before the capture.
             (kind @ (kind::EXIT | kind::THROWN), []) => {
@@ -181,8 +226,9 @@ impl Spans {
                 } else {
                     Ending::Unwound
                 };
-                let frame = self.stacks.get_mut(&tid).and_then(Vec::pop);
-                out.extend(frame.map(|it| closing(it, (tid, time_ns), ending)));
+                if let Some(call) = self.stacks.get_mut(&tid).and_then(Vec::pop) {
+                    call.end((tid, time_ns), ending, out);
+                }
             }
             (kind::STUB_NAME, &[stub, ref name @ ..]) => {
                 let name = self.name(name, names);
@@ -234,8 +280,26 @@ impl Spans {
             (kind::CLOSE, &[key]) => self.close(key, time_ns, Ending::Returned, out),
             (kind::UNWOUND, &[key]) => self.close(key, time_ns, Ending::Unwound, out),
             (kind::PASS, []) => out.push(Observed::Pass { tid, time_ns }),
-            (kind::ALLOCATION, &[address, bytes, allocated, reserved, device]) => {
+            (kind::SITE, &[key]) => out.push(source(SourceEvent::Called(key))),
+            (kind::NODE_MADE, &[sequence, key]) => {
+                let site = (key != NO_STACK).then_some(key);
+                out.push(source(SourceEvent::NodeMade { sequence, site }));
+            }
+            (kind::STACK, &[key, ref words @ ..]) => {
+                let (frames, is_cut) = frames::decode(words)?;
+                out.push(Observed::Stack {
+                    key,
+                    frames,
+                    is_cut,
+                });
+            }
+            (
+                kind @ (kind::ALLOCATION | kind::OUT_OF_MEMORY),
+                &[address, bytes, allocated, reserved, device, key],
+            ) => {
+                let has_failed = kind == kind::OUT_OF_MEMORY;
                 let (bytes, device, allocated, reserved) = match device {
+                    HOST if has_failed => (bytes as i64, None, self.host_blocks.total, None),
                     HOST => match self.host_blocks.change(address, bytes) {
                         Some(bytes) => (bytes, None, self.host_blocks.total, None),
                         None => return Some(()),
@@ -247,7 +311,7 @@ impl Spans {
                         Some(reserved),
                     ),
                 };
-                out.push(Observed::Allocation(Allocation {
+                let allocation = Allocation {
                     tid,
                     time_ns,
                     device,
@@ -255,7 +319,12 @@ impl Spans {
                     bytes,
                     allocated_bytes: Some(allocated),
                     reserved_bytes: reserved,
-                }));
+                    site: None,
+                };
+                out.push(match has_failed {
+                    true => Observed::OutOfMemory(allocation, key),
+                    false => Observed::Allocation(allocation, key),
+                });
             }
             (kind::MEMORY_GAP, []) => self.forget_host_blocks(),
             _ => return None,
@@ -265,9 +334,12 @@ impl Spans {
 
     /// Each new thread begins with a gap, at which the idle ones are forgotten.
     #[inline]
-    fn stack(&mut self, tid: Tid) -> Option<&mut Stack> {
+    fn enter(&mut self, tid: Tid, span: Option<(SpanToken, bool)>, is_node: bool) -> Option<()> {
         let has_room = self.stacks.len() < MAX_THREADS || self.stacks.contains_key(&tid);
-        has_room.then(|| self.stacks.entry(tid).or_default())
+        let stack = has_room.then(|| self.stacks.entry(tid).or_default())?;
+        (stack.len() < MAX_DEPTH).then(|| stack.push(Call { span, is_node }))?;
+        self.stubbed += u64::from(span.is_some());
+        Some(())
     }
 
     /// An unknown key is that of a span which began before the capture.

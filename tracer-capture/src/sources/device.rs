@@ -215,6 +215,9 @@ impl Device {
             self.observed_ns = until_ns;
             return (until_ns, false);
         };
+        if let Some(layout) = log.sites.take_news() {
+            sidecar.set_python(layout);
+        }
         // These are read first, so that empty rings afterwards are the end of the records.
         let (has_left, state, torch) = (sidecar.has_left(), sidecar.state(), sidecar.torch());
         let (until, names) = (log.clock.monotonic(until_ns), log.recorder.names());

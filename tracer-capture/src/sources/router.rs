@@ -6,8 +6,9 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use rustc_hash::FxHashMap;
 use tracer_join::{Recorder, StepWatch};
-use tracer_store::event::{BACKWARD, Ending, HostEvent, SpanKind, SpanToken};
+use tracer_store::event::{BACKWARD, Ending, HostEvent, SpanKind, SpanToken, Tid};
 
 use super::step_on::StepOn;
 use crate::sidecar::Observed;
@@ -27,6 +28,8 @@ pub struct Router {
     pub shows_passes: bool,
     /// The probes' events, in order of time.
     held: VecDeque<HostEvent>,
+    /// When each thread last began a span, since this was last taken.
+    pub active_ns: FxHashMap<Tid, i64>,
 }
 
 impl Router {
@@ -38,6 +41,7 @@ impl Router {
             makes_rows,
             shows_passes: true,
             held: VecDeque::new(),
+            active_ns: FxHashMap::default(),
         }
     }
 
@@ -72,7 +76,7 @@ impl Router {
 
     #[inline]
     pub fn observe(&mut self, observed: Observed, log: &mut SourceLog) {
-        let (clock, recorder) = (&log.clock, &mut log.recorder);
+        let (clock, recorder, sites) = (&log.clock, &mut log.recorder, &mut log.sites);
         let shift = |time_ns: i64| clock.since_epoch(time_ns as u64);
         let is_row = self.shows_passes || !matches!(observed, Observed::Backward(_));
         match observed {
@@ -82,10 +86,36 @@ impl Router {
                 self.send(event, is_row, recorder);
             }
             Observed::Inputs { tid, token, inputs } => recorder.inputs(tid, token, &inputs),
-            Observed::Allocation(mut allocation) => {
+            Observed::Allocation(mut allocation, key) => {
                 allocation.time_ns = shift(allocation.time_ns);
+                allocation.site = sites.get(key).map(|it| it.site);
                 if self.is_recording(allocation.time_ns) {
                     recorder.allocation(allocation);
+                }
+            }
+            Observed::OutOfMemory(mut allocation, key) => {
+                allocation.time_ns = shift(allocation.time_ns);
+                allocation.site = sites
+                    .get(key)
+                    .map(|it| it.site)
+                    .or(recorder.site_of(allocation.tid));
+                log.exit.failed = Some(allocation);
+            }
+            Observed::Stack {
+                key,
+                frames,
+                is_cut,
+            } => sites.define(key, &frames, is_cut, recorder),
+            Observed::Source {
+                tid,
+                time_ns,
+                event,
+            } => {
+                let time_ns = shift(time_ns);
+                if let Some(event) = event.resolve(|key| sites.get(key))
+                    && self.is_recording(time_ns)
+                {
+                    recorder.source(tid, time_ns, event);
                 }
             }
             Observed::Pass { tid, time_ns } => {
@@ -113,6 +143,9 @@ impl Router {
     #[inline]
     fn send(&mut self, event: HostEvent, is_row: bool, recorder: &mut Recorder) {
         let time_ns = event.time_ns();
+        if let HostEvent::Open { tid, .. } = event {
+            self.active_ns.insert(tid, time_ns);
+        }
         if self.window.as_ref().is_none_or(|it| time_ns >= it.start) {
             self.watch.event(event, recorder.names());
             if let (Some(step_on), HostEvent::Open { name, .. }) = (&mut self.step_on, event) {

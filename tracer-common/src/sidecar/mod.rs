@@ -12,8 +12,10 @@ pub mod ring;
 use core::ffi::CStr;
 use core::sync::atomic::{AtomicI64, AtomicU8, AtomicU32, AtomicU64, Ordering};
 
+use crate::stacks::PythonLayout;
+
 /// Marks a channel. The last byte is the version of everything in this module.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"systrac\x07");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"systrac\x08");
 
 /// Under launch, the environment variable that holds the inherited channel's descriptor.
 pub const CHANNEL_VARIABLE: &str = "SYSTRACE_CHANNEL_FD";
@@ -51,7 +53,7 @@ impl Shared {
     }
 }
 
-/// The collector writes the first five fields, and the sidecar the rest.
+/// The collector writes the fields before `phase`, and the sidecar the rest.
 #[repr(C)]
 pub struct Header {
     pub magic: AtomicU64,
@@ -63,6 +65,10 @@ pub struct Header {
     pub orders: AtomicU32,
     /// The operator that starts a step, if the user has named one.
     step_on: [AtomicU8; NOTE_BYTES],
+    /// The job's [`PythonLayout`], once `stacks_epoch` is not zero.
+    python: [AtomicU64; PythonLayout::WORDS],
+    /// When this changes, the sidecar describes every Python stack anew.
+    pub stacks_epoch: AtomicU64,
     phase: AtomicU32,
     pub live_since_ns: AtomicI64,
     pub paused_since_ns: AtomicI64,
@@ -134,6 +140,20 @@ impl Header {
 
     pub fn step_on(&self) -> impl Iterator<Item = u8> {
         read_note(&self.step_on)
+    }
+
+    /// The job's threads will follow their frames by it, so it must have been proved right.
+    pub fn set_python(&self, layout: PythonLayout) {
+        let words: [u64; PythonLayout::WORDS] = bytemuck::cast(layout);
+        for (slot, word) in self.python.iter().zip(words) {
+            slot.store(word, Ordering::Relaxed);
+        }
+        self.stacks_epoch.fetch_add(1, Ordering::Release);
+    }
+
+    pub fn python(&self) -> Option<PythonLayout> {
+        let words = || self.python.each_ref().map(|it| it.load(Ordering::Relaxed));
+        (self.stacks_epoch.load(Ordering::Acquire) != 0).then(|| bytemuck::cast(words()))
     }
 
     pub fn refuse_torch(&self, reason: &str) {

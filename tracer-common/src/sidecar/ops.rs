@@ -14,7 +14,7 @@ pub const CLOSING_WORDS: usize = 64;
 pub const STUBS: usize = 4096;
 pub const MAX_NAME_BYTES: usize = 1024;
 pub const MAX_INPUT_WORDS: usize = 1 << 15;
-/// The most inputs that one record holds.
+/// The most words of inputs, or of a stack, that one record holds.
 pub const PIECE_WORDS: usize = 512;
 
 /// How the name of the range around an autograd node starts.
@@ -42,16 +42,34 @@ pub mod kind {
     /// A backward pass has begun, where no stub sees that.
     pub const PASS: u8 = 11;
     /// The address, bytes, allocated and reserved bytes, and the device, or [`super::HOST`].
-    /// The host's allocator gives no totals, and no size for a free.
+    /// The host's allocator gives no totals, and no size for a free. Last comes a stack's key.
     pub const ALLOCATION: u8 = 12;
     /// Allocations and frees before this one may have gone unseen.
     pub const MEMORY_GAP: u8 = 13;
     /// The thread has ended, and gives its chunk back. With the id of another as its body, that one
     /// goes on in the chunk.
     pub const FAREWELL: u8 = 14;
-    /// As `ENTER`, with a word that is not used and the span's name.
-    pub const ENTER_AS: u8 = 15;
+    /// The engine evaluates an autograd node, which ends as a stub does: its sequence number, and
+    /// the name of its span if it is to have one.
+    pub const EVALUATE: u8 = 15;
+    /// A key, and the Python stack that it stands for from now on. Frames come innermost first, as
+    /// the code, and the instruction below its fingerprint. After a [`super::MODULE_FRAME`] come
+    /// the module and its type. A last word of zero says that there were more frames.
+    pub const STACK: u8 = 16;
+    /// The key of the stack at which the span that has just begun was called.
+    pub const SITE: u8 = 17;
+    /// An autograd node is made: its sequence number and a stack's key.
+    pub const NODE_MADE: u8 = 18;
+    /// As `ALLOCATION`, for one that has failed.
+    pub const OUT_OF_MEMORY: u8 = 19;
 }
+
+/// In place of a stack's key: the stack is that of the span around, or is not known.
+pub const NO_STACK: u64 = 0;
+/// Set in the code of a frame that calls an `nn.Module`.
+pub const MODULE_FRAME: u64 = 1;
+/// In place of a sequence number that cannot be read.
+pub const NO_SEQUENCE: u64 = u64::MAX - 1;
 
 pub const HOST: u64 = u64::MAX;
 
@@ -69,7 +87,7 @@ pub mod input {
     pub const OTHER: u64 = 6;
 }
 
-/// A record's first word: 48 bits of the clock, 12 of detail, and the kind.
+/// A record's first word: 47 bits of the clock, 12 of detail, and the kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Head(u64);
 
@@ -77,17 +95,17 @@ impl Head {
     /// The detail is a stub's number for [`kind::ENTER`], and else the length of the body.
     #[inline(always)]
     pub const fn new(kind: u8, detail: usize, ticks: u64) -> Self {
-        Self(ticks << 16 | (detail as u64) << 4 | kind as u64)
+        Self(ticks << 17 | (detail as u64) << 5 | kind as u64)
     }
 
     #[inline]
     pub const fn kind(self) -> u8 {
-        self.0 as u8 & 0xf
+        self.0 as u8 & 0x1f
     }
 
     #[inline]
     pub const fn detail(self) -> usize {
-        self.0 as usize >> 4 & 0xfff
+        self.0 as usize >> 5 & 0xfff
     }
 
     #[inline]
@@ -98,10 +116,10 @@ impl Head {
         }
     }
 
-    /// The whole reading of the clock, given one that is within half a day of it.
+    /// The whole reading of the clock, given one that is within three hours of it.
     #[inline]
     pub const fn ticks_near(self, near: u64) -> u64 {
-        near.wrapping_add_signed((self.0 & !0xffff).wrapping_sub(near << 16) as i64 >> 16)
+        near.wrapping_add_signed((self.0 & !0x1ffff).wrapping_sub(near << 17) as i64 >> 17)
     }
 }
 

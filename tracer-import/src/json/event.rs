@@ -39,6 +39,8 @@ args! {
     // PyTorch
     external_id: b"External id" | b"external id",
     correlation: b"correlation",
+    sequence: b"Sequence number",
+    forward_thread: b"Fwd thread id",
     device: b"device",
     stream: b"stream",
     graph: b"graph id" | b"cuda_graph_id",
@@ -77,6 +79,9 @@ args! {
     step: b"step",
     inferred_op: b"inferred op",
     flops: b"flops",
+    site: b"site",
+    forward: b"forward op",
+    in_backward: b"in backward",
     origin: b"origin",
     status: b"status",
     duration: b"duration",

@@ -88,10 +88,11 @@ impl ExportedRow {
 }
 
 impl Record for ExportedRow {
-    type Key = u32;
+    type Key = (u32, bool);
 
+    /// Sites come before the rows that refer to them.
     fn key(&self) -> Self::Key {
-        self.thread.slot
+        (self.thread.slot, self.table() != Table::Sites)
     }
 }
 

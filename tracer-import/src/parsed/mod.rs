@@ -24,6 +24,7 @@ pub use self::extent::Extent;
 pub use self::process::{Capture, Process, named_device};
 pub use self::records::{
     Activity, Geometry, Host, Memory, NO_ID, NO_TIMES, Placement, Slot, Task, Thread, Work, label,
+    site_number,
 };
 pub use self::shapes::{Arguments, Flops, Shapes};
 pub use self::sorter::{Merge, Record, Sorter};

@@ -3,8 +3,11 @@
 use std::cmp::Reverse;
 
 use bytemuck::{Pod, Zeroable};
+use rustc_hash::FxHashMap;
+use tracer_join::Sourced;
 use tracer_store::event::{CallClass, NameId, SpanKind, TransferKind, UNKNOWN};
 use tracer_store::rows::{Label, Origin, Status};
+use tracer_store::sites::SiteId;
 
 use super::sorter::Record;
 
@@ -43,13 +46,21 @@ pub struct Host {
     pub end_ns: i64,
     /// A span's key, or a call's correlation id.
     pub id: i64,
-    /// The key of a call's op.
+    /// The key of a call's op. For a span, see [`Self::source`].
     pub owner: i64,
     pub thread: Thread,
     pub name: u32,
     /// A number from [`super::Shapes`], or [`UNKNOWN`].
     pub inputs: u32,
-    activity: [u8; 8],
+    /// The last says what `owner` is for a span.
+    activity: [u8; 4],
+    /// In an export: [`site_number`] of its site, or zero.
+    site: u32,
+}
+
+/// Enough of a site's id to tell it from the others of its rank.
+pub fn site_number(id: i64) -> u32 {
+    (id ^ id >> 53 << 20) as u32
 }
 
 impl Host {
@@ -62,7 +73,8 @@ impl Host {
             thread,
             name: name.0,
             inputs: UNKNOWN,
-            activity: [0; 8],
+            activity: [0; 4],
+            site: 0,
         };
         host.set_activity(activity);
         host
@@ -77,6 +89,30 @@ impl Host {
             Activity::Call(class, status) => [3, class.index(), status.index()],
         };
         self.activity[..3].copy_from_slice(&numbers.map(|number| number as u8));
+    }
+
+    pub fn set_sequence(&mut self, sequence: i64, is_node: bool) {
+        (self.owner, self.activity[3]) = (sequence, if is_node { 1 } else { 2 });
+    }
+
+    /// As an export gives them.
+    pub fn set_provenance(&mut self, site: Option<i64>, forward: Option<i64>, is_backward: bool) {
+        (self.site, self.owner) = (site.map_or(0, site_number), forward.unwrap_or(NO_ID));
+        self.activity[3] = 3 + u8::from(is_backward);
+    }
+
+    /// `sites` are an export's, by their numbers.
+    pub fn source(&self, sites: &FxHashMap<u32, SiteId>) -> Sourced {
+        match self.activity[3] {
+            0 => Sourced::Unsaid,
+            1 => Sourced::Node(self.owner as u64),
+            2 => Sourced::Maker(self.owner as u64),
+            given => Sourced::Given {
+                site: sites.get(&self.site).copied(),
+                forward: (self.owner != NO_ID).then_some(self.owner),
+                is_backward: given > 3,
+            },
+        }
     }
 
     pub fn activity(&self) -> Activity {

@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use tracer_join::is_interval;
 use tracer_store::collectives::Detail;
 use tracer_store::names::Names;
 use tracer_store::rows::{CollectiveRow, Label, NamedSink, Serial, Sink, StepSource, SystemRow};
-use tracer_store::system::{Counter, Sample, Stall, SystemEvent, Thread, ThreadState};
+use tracer_store::sites::{Site, SiteId};
+use tracer_store::system::{Counter, Sample, Stall, Stay, SystemEvent, Thread, ThreadState};
 use tracer_store::writer::Writer;
 use tracer_store::{InflationRow, Table};
 
-use crate::parsed::{ExportedRow, word};
+use crate::parsed::{ExportedRow, site_number, word};
 
 /// What a step's span does not say.
 pub struct StepFacts {
@@ -26,6 +28,8 @@ pub struct StepFacts {
 pub struct Restored {
     pub steps: BTreeMap<u32, StepFacts>,
     pub collectives: Vec<CollectiveRow>,
+    /// By their numbers in the export.
+    pub sites: FxHashMap<u32, SiteId>,
     columns: BTreeMap<&'static str, Vec<String>>,
 }
 
@@ -49,12 +53,16 @@ impl Restored {
                 self.steps.insert(row.number("step")?, facts);
             }
             Table::Collectives => self.collectives.push(row.collective()?),
+            Table::Sites => {
+                let (number, site) = (site_number(row.number("id")?), row.site());
+                self.sites.extend(writer.site(site).map(|it| (number, it)));
+            }
             Table::Inflation => {
                 let row = row.inflation()?;
                 writer.inflation(row);
             }
             _ => {
-                let (step, event) = (row.number("step"), row.system(pid)?);
+                let (step, event) = (row.number("step"), row.system(pid, &self.sites)?);
                 writer.system(SystemRow { step, event });
             }
         }
@@ -103,7 +111,19 @@ impl Row<'_> {
         })
     }
 
-    fn system(&self, own_pid: u32) -> Option<SystemEvent> {
+    fn site(&self) -> Site {
+        let shared = |column| self.text(column).map(Arc::from);
+        Site {
+            source_line: shared("source_line"),
+            function: shared("function"),
+            layers: Site::layers_from(self.text("layers").unwrap_or_default()),
+            activity: self.label("activity"),
+            compiled: shared("compiled"),
+            stack: shared("stack"),
+        }
+    }
+
+    fn system(&self, own_pid: u32, sites: &FxHashMap<u32, SiteId>) -> Option<SystemEvent> {
         let thread = Thread {
             child: self.number("pid").filter(|&pid| pid != own_pid),
             tid: self.exported.tid(),
@@ -120,6 +140,12 @@ impl Row<'_> {
                 thread,
                 cause: self.label("cause")?,
                 detail: self.text("detail").and_then(word),
+                times: self.times("start_ns")?,
+            }),
+            Table::Stays => SystemEvent::Stay(Stay {
+                thread,
+                site: *sites.get(&site_number(self.number("site_id")?))?,
+                basis: self.label("basis")?,
                 times: self.times("start_ns")?,
             }),
             Table::Samples => SystemEvent::Sample(Sample {

@@ -4,11 +4,13 @@ use std::collections::VecDeque;
 use std::path::Path;
 
 use anyhow::Result;
+use rustc_hash::FxHashMap;
 use tracer_join::{Launch, Replay, StepFinder, Timetable, WholeCall, WholeSpan};
 use tracer_store::coverage::Coverage;
 use tracer_store::event::{Execution, Kernel, NameId, Tid, Transfer, UNKNOWN};
 use tracer_store::losses::Loss;
 use tracer_store::rows::{NamedSink, Status};
+use tracer_store::sites::SiteId;
 use tracer_store::writer::Writer;
 use tracer_store::{Allocation, Progress};
 
@@ -51,6 +53,8 @@ pub struct Rank<'a> {
     clock: Clock,
     coverage: Coverage,
     writer: &'a mut Writer,
+    /// Those that an export lists.
+    sites: FxHashMap<u32, SiteId>,
     /// How many events had invalid times.
     pub invalid: u64,
     /// How many pieces of work were cut short.
@@ -71,6 +75,7 @@ impl<'a> Rank<'a> {
             clock,
             coverage: metadata::coverage(process, clock),
             writer,
+            sites: FxHashMap::default(),
             invalid: 0,
             overlong: 0,
             unlaunched: [0; 2],
@@ -86,6 +91,7 @@ impl<'a> Rank<'a> {
         folder: &Path,
     ) -> Result<()> {
         let restored = self.restore(records)?;
+        self.sites = restored.sites;
         let (process, facts) = (self.process, &restored.steps);
         let marked = steps::marked_steps(process, facts, usual, self.clock, &mut self.invalid);
         let timetable = match marked {
@@ -221,6 +227,7 @@ impl<'a> Rank<'a> {
                     name,
                     key: given(host.id),
                     inputs: shapes.get(host.inputs),
+                    source: host.source(&self.sites),
                 };
                 replay.span(span, self.writer);
             }
@@ -255,6 +262,7 @@ impl<'a> Rank<'a> {
             bytes: memory.bytes,
             allocated_bytes: known(memory.allocated_bytes),
             reserved_bytes: known(memory.reserved_bytes),
+            site: None,
         };
         replay.allocation(allocation, self.writer);
     }

@@ -7,6 +7,7 @@ mod inputs;
 mod samples;
 
 mod analyses;
+mod code;
 mod damage;
 mod diffs;
 mod exports;

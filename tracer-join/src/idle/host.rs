@@ -40,6 +40,7 @@ pub struct Host {
     pub(super) ops_recorded: Layer,
     pub(super) backward: Layer,
     pub(super) any_gc: Layer,
+    pub(super) compiling: Layer,
     pub(super) any_collective: Layer,
     /// Of the threads that launch kernels.
     pub(super) syncs: Layer,
@@ -144,6 +145,10 @@ impl Host {
     /// What keeps the thread from its own work. Of several, the first counts.
     fn held_up(&self, thread: &Thread, time: i64, until: &mut i64) -> Option<Cause> {
         let mut holds = |layer: &Layer| layer.holds(time, until);
+        // A compiler also sleeps, collects garbage and writes files, and others wait for it.
+        if holds(&self.compiling) {
+            return Some(Cause::Compilation);
+        }
         if holds(&thread.gil) {
             let holder_collects = holds(&self.any_gc);
             return Some(if holder_collects {

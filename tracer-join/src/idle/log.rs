@@ -39,6 +39,7 @@ pub struct HostLog {
     threads: Vec<ThreadLog>,
     backward: Union,
     any_gc: Union,
+    compiling: Union,
     exchanges: Union,
 }
 
@@ -68,6 +69,10 @@ impl HostLog {
     /// A collective that ran on the host, from the table of those.
     pub fn exchange(&mut self, times: Span) {
         self.exchanges.add(times);
+    }
+
+    pub fn compilation(&mut self, times: Span) {
+        self.compiling.add(times);
     }
 
     /// A call whose end is unknown has empty `times`.
@@ -159,6 +164,7 @@ impl HostLog {
             ops_recorded: recorded.into(),
             backward: self.backward.into(),
             any_gc: self.any_gc.into(),
+            compiling: self.compiling.into(),
             any_collective: collectives.into(),
             syncs: Layer::from(syncs),
         }

@@ -27,6 +27,7 @@ pub enum Cause {
     HostOps,
     /// Running, where there are no ops to say in what.
     HostCode,
+    Compilation,
     Gc,
     Gil,
     Preempted,
@@ -53,6 +54,7 @@ impl Cause {
             Self::Python => ("python", None),
             Self::HostOps => ("host_ops", None),
             Self::HostCode => ("host_code", None),
+            Self::Compilation => ("compilation", None),
             Self::Gc => ("gc", None),
             Self::Gil => ("gil", None),
             Self::Preempted => ("preempted", None),

@@ -4,6 +4,7 @@
 //! nothing waits, and none of the limits on waiting applies.
 
 mod collectives;
+mod frames;
 
 use std::sync::Arc;
 
@@ -16,9 +17,12 @@ use tracer_store::rows::{
     Attribution, CallRow, CollectiveRow, CopyRow, Inputs, KernelRow, MemoryRow, NamedSink, OpRow,
     Origin, Serial, Status,
 };
+use tracer_store::sites::{Provenance, SiteId};
 
 use self::collectives::Replayed;
+use self::frames::{OpenFrames, Stacks};
 use crate::backlog::Backlogs;
+use crate::lineage::{ACCUMULATION, Lineage};
 use crate::meaning::{Meanings, Role, call_origin, graph_origin};
 use crate::steps::Timetable;
 
@@ -42,6 +46,24 @@ pub struct WholeSpan<'a> {
     /// What calls may name it by.
     pub key: Option<i64>,
     pub inputs: Option<&'a Described>,
+    pub source: Sourced,
+}
+
+/// What a file says of where a span comes from, besides its Python spans.
+#[derive(Clone, Copy, Default)]
+pub enum Sourced {
+    #[default]
+    Unsaid,
+    /// It evaluates the autograd node that has this sequence number.
+    Node(u64),
+    /// The next node to be made has this one.
+    Maker(u64),
+    /// As an export gives it. `forward` is a key.
+    Given {
+        site: Option<SiteId>,
+        forward: Option<i64>,
+        is_backward: bool,
+    },
 }
 
 pub struct WholeCall {
@@ -71,6 +93,7 @@ struct Context {
     in_op: bool,
     in_collective: bool,
     has_flops: bool,
+    provenance: Provenance,
 }
 
 #[derive(Clone, Copy)]
@@ -106,6 +129,7 @@ struct Thread {
     spans: Stack,
     /// Apart, since a `with record_function` begins inside one function and ends inside another.
     python: Stack,
+    frames: OpenFrames,
     /// The correlation id and the end of the latest call.
     call: Option<(i64, i64)>,
 }
@@ -120,6 +144,8 @@ pub struct Replay {
     threads: Vec<Thread>,
     /// By the key's low bits.
     keyed: Vec<Option<(i64, Open)>>,
+    stacks: Stacks,
+    lineage: Lineage,
     next_op: Serial,
     next_call: Serial,
 }
@@ -140,6 +166,8 @@ impl Replay {
             work_ns: 0,
             threads: Vec::new(),
             keyed: vec![None; KEYS],
+            stacks: Stacks::default(),
+            lineage: Lineage::default(),
             next_op: Serial::MIN,
             next_call: Serial::MIN,
         }
@@ -160,6 +188,7 @@ impl Replay {
             _ => span.end_ns,
         };
         let outer = stack.enter(span.start_ns, end_ns);
+        let provenance = self.provenance(&span, serial, outer.provenance, out);
         let inputs = span.inputs.map(|described| match outer.has_flops {
             true => Arc::clone(&described.nested),
             false => Arc::clone(&described.outermost),
@@ -170,13 +199,18 @@ impl Replay {
             in_op: outer.in_op || kind == SpanKind::Op,
             in_collective: outer.in_collective || is_collective,
             has_flops: outer.has_flops || inputs.as_ref().is_some_and(|it| it.flops.is_some()),
+            provenance,
         };
         let open = Open {
             end_ns,
             name: Some(name),
             context,
         };
-        stack.0.push(open);
+        let thread = self.thread(span.tid);
+        match kind {
+            SpanKind::Python => thread.python.0.push(open),
+            _ => thread.spans.0.push(open),
+        }
         if let Some(key) = span.key.filter(|_| kind != SpanKind::Python) {
             self.remember(key, open);
         }
@@ -192,10 +226,68 @@ impl Replay {
             dur_ns: has_ended.then(|| span.end_ns - span.start_ns),
             status: span.status,
             inputs,
+            provenance,
         };
         let named = self.meanings.collective(name, out.names());
         self.collectives.span(&row, named, outer.in_collective);
         out.op(row);
+    }
+
+    fn provenance(
+        &mut self,
+        span: &WholeSpan<'_>,
+        serial: Serial,
+        outer: Provenance,
+        out: &mut impl NamedSink,
+    ) -> Provenance {
+        let frames = &mut self.threads[span.tid.0 as usize].frames;
+        match (span.kind, span.source) {
+            (
+                _,
+                Sourced::Given {
+                    site,
+                    forward,
+                    is_backward,
+                },
+            ) => {
+                let forward = forward.and_then(|key| self.recall(key)?.context.innermost);
+                Provenance {
+                    site,
+                    forward,
+                    is_backward,
+                }
+            }
+            (SpanKind::Python, _) => {
+                let times = (span.start_ns, span.end_ns);
+                self.stacks.enter((span.tid, frames), times, span.name, out);
+                Provenance::default()
+            }
+            (SpanKind::Annotation, _) if outer.is_backward => outer,
+            (SpanKind::Annotation, _) => Provenance::default(),
+            (_, Sourced::Node(sequence)) => self.lineage.evaluated(sequence),
+            (SpanKind::Autograd, Sourced::Unsaid)
+                if out.names().get(span.name).ends_with("AccumulateGrad") =>
+            {
+                self.lineage.evaluated(ACCUMULATION)
+            }
+            (SpanKind::Autograd, Sourced::Unsaid) => outer,
+            (_, source) => {
+                self.stacks.advance((span.tid, frames), span.start_ns, out);
+                let (own, has_layer) = self.stacks.site(frames, out);
+                let site = match outer.is_backward && !has_layer {
+                    true => outer.site.or(own),
+                    false => own.or(outer.site),
+                };
+                // Of the operators that saw a number, the last made its node. In a backward pass
+                // only a layer that is computed again makes any.
+                if let Sourced::Maker(sequence) = source
+                    && (!outer.is_backward || has_layer)
+                {
+                    self.lineage.made(span.tid, sequence, Some(serial), site);
+                }
+                Provenance { site, ..outer }
+            }
+        }
     }
 
     /// An op leaves a task for another thread to launch. The task belongs to PyTorch's operator,
@@ -265,10 +357,12 @@ impl Replay {
         })
     }
 
-    pub fn allocation(&mut self, allocation: Allocation, out: &mut impl NamedSink) {
+    pub fn allocation(&mut self, mut allocation: Allocation, out: &mut impl NamedSink) {
         let Allocation { tid, time_ns, .. } = allocation;
+        let around = self.thread(tid).spans.enter(time_ns, time_ns);
+        allocation.site = around.provenance.site.filter(|_| allocation.bytes > 0);
         out.memory(MemoryRow {
-            op: self.thread(tid).spans.enter(time_ns, time_ns).innermost,
+            op: around.innermost,
             step: self.timetable.at(time_ns),
             allocation,
         });
@@ -309,7 +403,11 @@ impl Replay {
         (coverage.drained).extend(drained.map(|(since_ns, (_, until_ns))| (since_ns, until_ns)));
     }
 
-    pub fn finish(self, out: &mut impl NamedSink) {
+    pub fn finish(mut self, out: &mut impl NamedSink) {
+        for (thread, index) in self.threads.iter_mut().zip(0..) {
+            self.stacks
+                .advance((Tid(index), &mut thread.frames), i64::MAX, out);
+        }
         self.collectives.finish(out);
     }
 

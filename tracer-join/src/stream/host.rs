@@ -9,6 +9,7 @@ use tracer_store::event::{CallClass, NameId, SpanKind, SpanToken, Tid};
 use super::calls::Calls;
 use super::ops::{Fate, Ops};
 use super::pairing::{Hit, Pairing};
+use super::sources::Nodes;
 use super::spans::{Span, Spans};
 use crate::meaning::Role;
 use crate::steps::Mark;
@@ -26,6 +27,7 @@ const MAX_OPEN: usize = 16_384;
 pub struct Thread {
     pub spans: Spans,
     pub calls: Calls,
+    pub nodes: Nodes,
     active_ns: i64,
 }
 
@@ -46,6 +48,7 @@ impl Threads {
             Entry::Vacant(entry) => entry.insert(Thread {
                 spans: Spans::new(self.forgotten_ns),
                 calls: Calls::default(),
+                nodes: Nodes::default(),
                 active_ns: 0,
             }),
         };
@@ -147,7 +150,10 @@ impl Host {
             self.close(thread, 0, time_ns, Fate::Evicted);
         }
         let parent = thread.spans.context().innermost();
-        let serial = self.ops.open(tid, time_ns, kind, name, parent);
+        let provenance = thread.nodes.inherit(thread.spans.provenance());
+        let serial = self
+            .ops
+            .open(tid, time_ns, (kind, name), parent, provenance);
         thread.spans.open(
             Span {
                 token,
@@ -156,6 +162,7 @@ impl Host {
                 name,
                 role,
                 has_flops: false,
+                provenance,
             },
             time_ns,
         );

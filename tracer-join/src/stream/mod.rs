@@ -14,6 +14,7 @@ mod ops;
 mod pairing;
 mod queue;
 mod selection;
+mod sources;
 mod spans;
 mod system;
 mod waiting;
@@ -26,6 +27,7 @@ use tracer_store::event::{
 use tracer_store::losses::{Loss, Losses};
 use tracer_store::names::Names;
 use tracer_store::rows::{CollectiveRow, Origin, Sink};
+use tracer_store::sites::SiteId;
 use tracer_store::system::SystemEvent;
 
 use self::calls::Deadlines;
@@ -37,8 +39,10 @@ use self::ops::Fate;
 use self::pairing::Record;
 pub use self::selection::Selection;
 use self::selection::Selector;
+pub use self::sources::{SourceEvent, Whereabouts};
 use self::waiting::{MAX_RECORDS, Waiting};
 use crate::inputs::Describer;
+use crate::lineage::Lineage;
 use crate::meaning::{Meanings, Role};
 use crate::steps::StepSpans;
 use crate::steps::Steps;
@@ -79,6 +83,7 @@ pub struct Join {
     step_spans: StepSpans,
     spans_tell_no_steps: bool,
     describer: Describer,
+    lineage: Lineage,
     watermark_ns: i64,
     latest_host_ns: i64,
     round_ns: i64,
@@ -142,13 +147,28 @@ impl Join {
         self.waiting.host.ops.describe(span.serial, described);
     }
 
-    pub fn allocation(&mut self, allocation: Allocation) {
+    /// The site of a thread's innermost span.
+    pub fn site_of(&self, tid: Tid) -> Option<SiteId> {
+        self.waiting
+            .threads
+            .by_tid
+            .get(&tid)?
+            .spans
+            .provenance()?
+            .1
+            .site
+    }
+
+    pub fn allocation(&mut self, mut allocation: Allocation) {
         let Allocation { tid, time_ns, .. } = allocation;
         if !is_interval(time_ns, time_ns) {
             return self.losses.add(Loss::InvalidHostTime, 1);
         }
         self.round_events += 1;
         self.latest_host_ns = self.latest_host_ns.max(time_ns);
+        if allocation.bytes > 0 {
+            allocation.site = allocation.site.or(self.site_of(tid));
+        }
         let thread = self.waiting.threads.by_tid.get(&tid);
         let context = thread.and_then(|thread| thread.spans.context_at(time_ns));
         self.waiting
@@ -203,12 +223,20 @@ impl Join {
         }
         self.round_events += 1;
         self.latest_host_ns = self.latest_host_ns.max(time_ns);
-        let Waiting { threads, host, .. } = &mut self.waiting;
+        let Waiting {
+            threads,
+            host,
+            system,
+            ..
+        } = &mut self.waiting;
         let Some(thread) = threads.get(tid, time_ns) else {
             let is_row = !matches!(event, HostEvent::Close { .. });
             return self.losses.add(Loss::TooManyThreads, is_row.into());
         };
         thread.calls.pairing.touch(time_ns);
+        if let Some(stay) = (thread.nodes).cut(tid, time_ns, thread.spans.is_in_op()) {
+            system.add(stay);
+        }
         match event {
             HostEvent::Open {
                 token, kind, name, ..

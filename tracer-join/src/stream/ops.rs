@@ -9,6 +9,7 @@ use tracer_store::coverage::NEVER;
 use tracer_store::event::{NameId, SpanKind, Tid};
 use tracer_store::losses::Loss;
 use tracer_store::rows::{Inputs, OpRow, Serial, Sink, Status};
+use tracer_store::sites::Provenance;
 
 use super::queue::Queue;
 use super::selection::Selector;
@@ -41,6 +42,7 @@ struct Op {
     name: NameId,
     tid: Tid,
     kind: SpanKind,
+    provenance: Provenance,
 }
 
 #[derive(Clone, Default)]
@@ -63,9 +65,9 @@ impl Ops {
         &mut self,
         tid: Tid,
         start_ns: i64,
-        kind: SpanKind,
-        name: NameId,
+        (kind, name): (SpanKind, NameId),
         parent: Option<Serial>,
+        provenance: Provenance,
     ) -> Serial {
         let serial = Serial::MIN.saturating_add(self.passed + self.waiting.len() as u64);
         self.waiting.push(Op {
@@ -76,8 +78,20 @@ impl Ops {
             name,
             tid,
             kind,
+            provenance,
         });
         serial
+    }
+
+    /// For an op that has just opened.
+    pub fn trace_to(&mut self, serial: Serial, provenance: Provenance) {
+        let op = match serial.get().checked_sub(self.passed + 1) {
+            Some(index) => self.waiting.get_mut(index as usize),
+            None => self.long.get_mut(&serial).map(|(op, _)| op),
+        };
+        if let Some(op) = op {
+            op.provenance = provenance;
+        }
     }
 
     pub fn close(&mut self, serial: Serial, end_ns: i64, fate: Fate) {
@@ -173,6 +187,7 @@ impl Ops {
                 op.parent = op
                     .parent
                     .filter(|&parent| self.is_kept(parent, out.selector));
+                (op.provenance.forward).take_if(|it| !self.is_kept(*it, out.selector));
             }
             let step = steps.at(op.start_ns);
             if op.end_ns == NEVER {
@@ -236,6 +251,7 @@ fn write(
         dur_ns,
         status,
         inputs,
+        provenance: op.provenance,
     });
 }
 

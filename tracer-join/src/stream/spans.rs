@@ -2,6 +2,7 @@
 
 use tracer_store::event::{NameId, SpanKind, SpanToken};
 use tracer_store::rows::Serial;
+use tracer_store::sites::Provenance;
 
 use super::queue::Queue;
 use crate::meaning::Role;
@@ -46,6 +47,7 @@ pub struct Span {
     pub name: NameId,
     pub role: Role,
     pub has_flops: bool,
+    pub provenance: Provenance,
 }
 
 #[derive(Clone, Default)]
@@ -71,6 +73,19 @@ impl Spans {
 
     pub fn depth(&self) -> usize {
         self.open.len()
+    }
+
+    pub fn is_in_op(&self) -> bool {
+        self.open_ops > 0
+    }
+
+    pub fn innermost(&mut self) -> Option<&mut Span> {
+        self.open.last_mut()
+    }
+
+    /// That of the innermost span, with its kind.
+    pub fn provenance(&self) -> Option<(SpanKind, Provenance)> {
+        self.open.last().map(|it| (it.kind, it.provenance))
     }
 
     /// How many spans enclose the open one that has `token`.

@@ -139,6 +139,7 @@ fn an_allocation_has_the_open_op_and_its_step() {
     c.join.step_on("aten::empty");
     let allocate = |c: &mut Capture| {
         let allocation = Allocation {
+            site: None,
             tid: c.tid,
             time_ns: c.tick(),
             device: None,

@@ -57,6 +57,7 @@ fn replay(seed: u64) -> Rows {
                 } => {
                     let (start_ns, kind, name) = open[&token];
                     let span = WholeSpan {
+                        source: Default::default(),
                         tid: number(tid),
                         start_ns,
                         end_ns: time_ns,

@@ -11,7 +11,7 @@ pub mod unwind;
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
@@ -88,6 +88,21 @@ impl Job {
         self.exits_within(Duration::ZERO)
     }
 
+    /// Of one that has exited, as `wait` gives it. Once its parent has it, only Linux 6.15 tells.
+    pub fn wait_status(&self) -> Option<i32> {
+        const GET_INFO: u32 = 0xc040_ff0b;
+        const EXIT: u64 = 1 << 3;
+        let zombie = self.process.stat().ok().filter(|it| it.state == 'Z');
+        zombie.and_then(|it| it.exit_code).or_else(|| {
+            // A `pidfd_info`, which starts with what is asked for and ends with the status.
+            let mut info = [EXIT, 0, 0, 0, 0, 0, 0, 0];
+            // SAFETY: the request holds the size of `info`.
+            let failed =
+                unsafe { libc::ioctl(self.pidfd.as_raw_fd(), GET_INFO as _, &raw mut info) };
+            (failed == 0 && info[0] & EXIT != 0).then_some((info[7] >> 32) as i32)
+        })
+    }
+
     /// By a signal, or by a debugger.
     pub fn is_stopped(&self) -> bool {
         (self.process.stat()).is_ok_and(|it| matches!(it.state, 'T' | 't'))
@@ -159,6 +174,17 @@ impl Job {
 
     pub fn resident_bytes(&self) -> Option<u64> {
         Some(self.process.statm().ok()?.resident * procfs::page_size())
+    }
+
+    /// The resident memory that is no file's, and is shared with nobody.
+    pub fn private_bytes(&self) -> Option<u64> {
+        let pages = self.process.statm().ok()?;
+        Some(pages.resident.saturating_sub(pages.shared) * procfs::page_size())
+    }
+
+    pub fn descendants(&self) -> Vec<Self> {
+        let with_own = |child: Self| child.descendants().into_iter().chain([child]);
+        self.children().flat_map(with_own).collect()
     }
 
     /// Descendants that have a traceable library: what a launcher's pid was probably meant for.

@@ -80,6 +80,7 @@ impl Layout {
         Ok(Self {
             minor,
             walk: PythonLayout {
+                runtime,
                 first_state,
                 state_next: field(STATE_NEXT)?,
                 state_thread: field(STATE_THREAD)?,
@@ -92,6 +93,7 @@ impl Layout {
                 frame_locals: field(FRAME_LOCALS)?,
                 code_name: field(CODE_NAME)?,
                 code_lines: field(CODE_LINES)?,
+                string_data: if minor < 12 { 48 } else { 40 },
             },
             code_file: field(CODE_FILE)?,
             code_first_line: field(CODE_FIRST_LINE)?,

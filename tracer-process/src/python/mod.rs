@@ -1,8 +1,10 @@
 //! The CPython interpreter of a process, seen from outside.
 
+mod dicts;
 mod layout;
 mod lines;
 mod objects;
+mod threads;
 
 use std::ops::Range;
 

@@ -1,6 +1,6 @@
 //! Reads code objects and the names of types from a running interpreter. Any address may be stale.
 
-use tracer_common::stacks::{PythonFrame, fingerprint};
+use tracer_common::stacks::{PythonFrame, PythonLayout, fingerprint};
 
 use super::layout::Layout;
 use super::lines;
@@ -8,8 +8,7 @@ use crate::job::memory::Memory;
 
 const MAX_TEXT: u64 = 4096;
 const MAX_TABLE_BYTES: u64 = 1 << 20;
-/// Strings and bytes both have their length here.
-const LENGTH: u64 = 16;
+const CELL_CONTENT: u64 = 16;
 const STRING_STATE: u64 = 32;
 const BYTES_DATA: u64 = 32;
 const TYPE_NAME: u64 = 24;
@@ -17,7 +16,7 @@ const TYPE_NAME: u64 = 24;
 pub struct Code {
     pub name: String,
     pub file: String,
-    first_line: i32,
+    pub first_line: i32,
     table: Vec<u8>,
 }
 
@@ -59,19 +58,49 @@ impl Objects {
         has_begun.then(line).flatten().unwrap_or(code.first_line)
     }
 
+    /// The code that a local variable holds, also through a cell.
+    pub fn code_in(&self, local: u64) -> Option<Code> {
+        let class = |object| self.type_name(self.type_of(object)?);
+        let code = match class(local)? == "cell" {
+            true => self.word(local, CELL_CONTENT)?,
+            false => local,
+        };
+        class(code).filter(|it| it == "code")?;
+        self.code(&PythonFrame {
+            code,
+            fingerprint: self.fingerprint(code)?,
+            ..bytemuck::Zeroable::zeroed()
+        })
+    }
+
+    pub(super) fn fingerprint(&self, code: u64) -> Option<u32> {
+        let walk = &self.layout.walk;
+        Some(fingerprint(
+            self.word(code, walk.code_name)?,
+            self.word(code, walk.code_lines)?,
+        ))
+    }
+
+    pub(super) fn word(&self, object: u64, offset: u64) -> Option<u64> {
+        self.memory.read(object.wrapping_add(offset))
+    }
+
+    pub fn type_of(&self, object: u64) -> Option<u64> {
+        self.word(object, PythonLayout::OBJECT_TYPE)
+    }
+
     pub fn type_name(&self, address: u64) -> Option<String> {
         (self.memory).name(self.memory.read(address.wrapping_add(TYPE_NAME))?)
     }
 
     /// Names in code are compact: their characters follow the object's head.
-    fn string(&self, address: u64) -> Option<String> {
+    pub(super) fn string(&self, address: u64) -> Option<String> {
         let state: u8 = self.memory.read(address.wrapping_add(STRING_STATE))?;
         let (width, is_compact, is_ascii) = (state >> 2 & 7, state & 32 != 0, state & 64 != 0);
         let head = match (self.layout.minor >= 12, is_ascii) {
             _ if !is_compact || ![1, 2, 4].contains(&width) => return None,
-            (false, true) => 48,
+            (_, true) => self.layout.walk.string_data,
             (false, false) => 72,
-            (true, true) => 40,
             (true, false) => 56,
         };
         let size = self.length(address, MAX_TEXT)? * usize::from(width);
@@ -83,8 +112,10 @@ impl Objects {
         Some(characters.collect())
     }
 
-    fn length(&self, object: u64, most: u64) -> Option<usize> {
-        let length: u64 = self.memory.read(object.wrapping_add(LENGTH))?;
+    pub(super) fn length(&self, object: u64, most: u64) -> Option<usize> {
+        let length: u64 = self
+            .memory
+            .read(object.wrapping_add(PythonLayout::OBJECT_LENGTH))?;
         (length <= most).then_some(length as usize)
     }
 }

@@ -37,6 +37,8 @@ pub struct RowGroup {
     pub keys: RangeInclusive<i64>,
     pub table: Table,
     pub rows: i64,
+    /// Holds every `id`.
+    pub ids: RangeInclusive<i64>,
     /// Holds every `step` that is not NULL.
     pub steps: RangeInclusive<i64>,
     /// Whether a row may have no `step`.
@@ -71,6 +73,7 @@ pub fn row_groups_of(
                 keys: key_range(group, key).unwrap_or(i64::MIN..=i64::MAX),
                 table,
                 rows: group.num_rows(),
+                ids: key_range(group, "id").unwrap_or(i64::MIN..=i64::MAX),
                 steps: key_range(group, "step").unwrap_or(i64::MIN..=i64::MAX),
                 lacks_steps: statistics(group, "step").and_then(Statistics::null_count_opt)
                     != Some(0),

@@ -8,7 +8,7 @@ use tracer_store::Table;
 
 use super::names::{Name, Names};
 use super::rank::{Rank, span};
-use super::sites::{self, Sites};
+use super::sampled::{self, Sampled};
 use crate::parts::{Placement, Snapshot, known};
 use crate::text::shorten;
 
@@ -48,9 +48,9 @@ pub fn of_gpu(trace: &Snapshot, rank: i32, keeps: Keeps<'_>) -> Result<Flames> {
     let rank = Rank::one(
         trace,
         rank,
-        &[sites::READS, &work.map(|it| (it, "start_ns"))].concat(),
+        &[sampled::READS, &work.map(|it| (it, "start_ns"))].concat(),
     )?;
-    let (sites, mut names) = (Sites::read(&rank)?, Names::default());
+    let (sites, mut names) = (Sampled::read(&rank)?, Names::default());
     let paths = paths_of_calls(&rank, &mut names)?;
     let mut totals = FxHashMap::<_, i64>::default();
     for table in work {
@@ -98,7 +98,7 @@ pub fn of_gpu(trace: &Snapshot, rank: i32, keeps: Keeps<'_>) -> Result<Flames> {
 fn paths_of_calls(rank: &Rank, names: &mut Names) -> Result<FxHashMap<i64, Name>> {
     let mut open = FxHashMap::<i64, Vec<(i64, Name)>>::default();
     let (mut longer, mut paths) = (FxHashMap::default(), FxHashMap::default());
-    let (root, mut ordered) = (names.number(""), sites::host_rows(rank));
+    let (root, mut ordered) = (names.number(""), sampled::host_rows(rank));
     while let Some((rows, row)) = ordered.next_row()? {
         let (open, times) = (
             open.entry(rows.tids.value(row)).or_default(),

@@ -15,6 +15,8 @@ use tracer_store::rows::Label;
 use tracer_store::system::{StallCause, State};
 use tracer_store::{Source, Table};
 
+use super::code::compilations;
+use super::code::sites::Sites;
 use super::host::copies_that_tell;
 use super::ids::Ids;
 use super::intervals::{Span, within};
@@ -26,7 +28,9 @@ use super::work::Work;
 use crate::parts::{InStartOrder, known};
 
 pub(super) const READS: &[(Table, &str)] = &[
-    (Table::Ops, "id"),
+    (Table::Ops, "start_ns"),
+    (Table::Sites, "id"),
+    (Table::Stays, "start_ns"),
     (Table::RuntimeCalls, "id"),
     (Table::Kernels, "start_ns"),
     (Table::Copies, "start_ns"),
@@ -201,7 +205,7 @@ fn explain_devices(
 }
 
 /// Cuts `times` where steps, which are in order of start, begin and end.
-fn by_step(steps: &[Step], mut times: Span, mut out: impl FnMut(Option<i64>, Span)) {
+pub(super) fn by_step(steps: &[Step], mut times: Span, mut out: impl FnMut(Option<i64>, Span)) {
     while times.start < times.end {
         let begun = steps.partition_point(|it| it.span.start <= times.start);
         let step = steps[..begun].last().filter(|it| it.span.end > times.start);
@@ -248,6 +252,9 @@ fn read_host(rank: &Rank) -> Result<(Host, Launches)> {
             log.exchange(span(starts.value(row), known(&durations, row).unwrap_or(0)));
         }
     })?;
+    for compilation in compilations::find(rank, &Sites::read(rank)?)? {
+        log.compilation(compilation.times);
+    }
     let mut recorded = rank.coverage(Source::Ops)?;
     if recorded.is_empty() {
         recorded.push(EVER);

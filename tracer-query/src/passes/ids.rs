@@ -13,11 +13,10 @@ pub(super) struct Ids {
 }
 
 impl Ids {
-    /// The table's row groups must be listed by `id`.
     pub(super) fn of(rank: &Rank, table: Table) -> Result<Self> {
         let (mut ranges, mut rows) = (Union::default(), 0);
         for group in rank.groups(table) {
-            ranges.add(*group.keys.start()..group.keys.end().saturating_add(1));
+            ranges.add(*group.ids.start()..group.ids.end().saturating_add(1));
             rows += group.rows as u64;
         }
         let mut runs = ranges.finish();

@@ -5,15 +5,18 @@
 //! results are kept for as long as the engine.
 
 mod busy_intervals;
+pub mod code;
 mod collectives;
 mod device;
 pub mod flames;
+mod growth;
 mod host;
 mod host_times;
 mod idle;
 mod ids;
 mod intervals;
 mod kernel_groups;
+mod live_memory;
 mod memory;
 mod names;
 mod op_tree;
@@ -22,7 +25,7 @@ mod pass;
 mod rank;
 mod rows;
 mod runner;
-mod sites;
+mod sampled;
 mod step_paces;
 pub mod step_parts;
 mod work;
@@ -30,19 +33,25 @@ mod work;
 use std::sync::{Arc, Mutex};
 
 pub use self::collectives::clock_offsets;
+pub(crate) use self::pace::paced_steps;
 use self::runner::{Runner, Scope};
 use crate::lazy_table::LazyTable;
 use crate::parts::Snapshot;
 
 /// Every pass that SQL can read. A new one is added here.
-static PASSES: [Scope; 10] = [
+static PASSES: [Scope; 15] = [
     Scope::EachRank(&device::PASS),
     Scope::EachRank(&host::PASS),
     Scope::EachRank(&memory::PASS),
     Scope::EachRank(&step_paces::PASS),
     Scope::EachRank(&idle::PIECES),
     Scope::EachRank(&idle::TOTALS),
-    Scope::EachRank(&sites::PASS),
+    Scope::EachRank(&sampled::PASS),
+    Scope::EachRank(&code::layers::PASS),
+    Scope::EachRank(&code::compilations::PASS),
+    Scope::EachRank(&code::slow_steps::PASS),
+    Scope::EachRank(&growth::PASS),
+    Scope::EachRank(&live_memory::PASS),
     Scope::AllRanks(&collectives::EACH),
     Scope::AllRanks(&collectives::TOTALS),
     Scope::AllRanks(&collectives::HANGS),

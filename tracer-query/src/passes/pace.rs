@@ -56,6 +56,17 @@ impl Paces {
     }
 }
 
+/// Each step's number, with its times on the host and at the job's pace.
+pub(crate) fn paced_steps(trace: &Snapshot, rank: i32) -> Result<Vec<(i64, [Span; 2])>> {
+    let rank = Rank::one(trace, rank, READS)?;
+    let mut on_host = rank.steps()?;
+    on_host.sort_by_key(|it| it.span.start);
+    let both = on_host.into_iter().zip(steps(&rank)?);
+    Ok(Vec::from_iter(
+        both.map(|(host, paced)| (host.step, [host.span, paced.span])),
+    ))
+}
+
 /// The work that one step launched.
 #[derive(Clone, Copy)]
 struct Work {

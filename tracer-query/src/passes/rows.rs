@@ -25,6 +25,10 @@ fn type_of(column: &str) -> DataType {
         "entered" => DataType::Boolean,
         "kind" | "name" | "input_shapes" | "op" | "outer_op" | "call" => DataType::Utf8View,
         "cause" | "detail" | "basis" | "source_line" | "module" | "stack" => DataType::Utf8View,
+        "model" | "layer" | "class" | "family" | "direction" | "function" | "label" => {
+            DataType::Utf8View
+        }
+        "bytes_per_s" | "bytes_per_step" => DataType::Float64,
         "backend" | "state" => DataType::Utf8View,
         "flops" | "timed_flops" | "bus_bytes" => DataType::Float64,
         _ if column.starts_with("mean_") => DataType::Float64,

@@ -37,7 +37,7 @@ pub fn each_rank(
     Ok(())
 }
 
-fn of_rank(rank: &Rank) -> Result<BTreeMap<i64, StepParts>> {
+pub(super) fn of_rank(rank: &Rank) -> Result<BTreeMap<i64, StepParts>> {
     let paced = pace::steps(rank)?;
     let steps = paced.iter().map(|it| {
         let (dur_ns, parts) = (it.span.end - it.span.start, BTreeMap::new());

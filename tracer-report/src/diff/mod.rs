@@ -2,6 +2,7 @@
 //! it, and `words` and `page` say it.
 
 mod change;
+mod code;
 mod gate;
 mod noise;
 mod page;
@@ -23,6 +24,7 @@ use tracer_query::text::write_inert_json;
 use tracer_query::{Trace, kernel_kinds};
 
 use self::change::{CHANCE, Change, Presence};
+use self::code::{CodeTotals, Peak, Peaks};
 pub use self::gate::{Gate, GateOutcome};
 use self::noise::Batches;
 use self::side::Side;
@@ -56,6 +58,7 @@ pub struct Diff {
     /// From the first row to the last, in place of `step_time`.
     recorded_time: Option<Change>,
     busy_time: Option<Change>,
+    memory_peaks: Vec<Peak>,
     #[serde(flatten)]
     lists: Lists,
 }
@@ -69,6 +72,9 @@ struct Lists {
     ops_on_host: Option<Vec<Change>>,
     categories: Option<Vec<Change>>,
     kernels: Option<Vec<Change>>,
+    layers: Option<Vec<Change>>,
+    lines_on_device: Option<Vec<Change>>,
+    lines_on_host: Option<Vec<Change>>,
 }
 
 impl Diff {
@@ -110,6 +116,13 @@ impl Diff {
             &mut lists.kernels,
         ];
         change::rank(&mut Vec::from_iter(family.into_iter().flatten()), floor_ns);
+        // The same time again, so a family of its own.
+        let family = [
+            &mut lists.layers,
+            &mut lists.lines_on_device,
+            &mut lists.lines_on_host,
+        ];
+        change::rank(&mut Vec::from_iter(family.into_iter().flatten()), floor_ns);
         let busy_time = lists.categories.is_some().then(|| {
             let mut busy = pair.compare("Device busy time", Quantity::Device, |it| {
                 &it.totals.busy.ns
@@ -142,6 +155,7 @@ impl Diff {
         let mut diff = Self {
             conclusion: String::new(),
             gate: limit.map(|limit| Gate::new(limit, step_time.as_ref(), &a.side, &b.side)),
+            memory_peaks: code::compare(&a.peaks, &b.peaks),
             warnings,
             notes,
             a: a.side,
@@ -170,6 +184,8 @@ struct Input {
     side: Side,
     steps: Steps,
     totals: Totals,
+    code: CodeTotals,
+    peaks: Peaks,
     categories: ByName,
     extent: Batches,
 }
@@ -185,6 +201,8 @@ impl Input {
                 trace: snapshot,
                 steps,
                 totals: Totals::default(),
+                code: CodeTotals::default(),
+                peaks: code::peaks(&engine)?,
                 categories: ByName::default(),
                 extent: Batches::default(),
             })
@@ -195,6 +213,7 @@ impl Input {
     fn measure(&mut self, per: Unit, operators: Operators) -> Result<()> {
         let steps = (per == Unit::Step).then_some(&self.steps);
         self.totals = Totals::of(&self.trace, steps, operators)?;
+        self.code = CodeTotals::of(&self.trace, steps)?;
         if per == Unit::Trace {
             let extents = &self.totals.extents;
             ensure!(
@@ -292,7 +311,20 @@ impl<'a> Pair<'a> {
         });
         let ops_on_device = self.list(Quantity::OpsAndDevice, |it| &it.totals.ops_on_device);
         let parts = self.list(Quantity::Time, |it| &it.steps.parts);
+        // Another tool names layers and lines in another way.
+        let of_code = |quantity, of| {
+            self.list(quantity, of)
+                .ok()
+                .filter(|_| a.side.tool == b.side.tool)
+        };
+        let of_layers = categories
+            .as_ref()
+            .map_or(Quantity::Ops, |_| Quantity::OpsAndDevice);
+        let [a_has_work, b_has_work] = self.0.map(|it| !it.categories.seen().is_empty());
         Lists {
+            layers: of_code(of_layers, |it| &it.code.layers).filter(|_| a_has_work == b_has_work),
+            lines_on_device: of_code(Quantity::OpsAndDevice, |it| &it.code.lines_on_device),
+            lines_on_host: of_code(Quantity::Ops, |it| &it.code.lines_on_host),
             parts: parts.ok().filter(|_| per == Unit::Step),
             ranks: Some(shared.collect::<Vec<_>>()).filter(|ranks| ranks.len() > 1),
             ops_on_device: ops_on_device.ok().filter(|_| ops_on_host.is_ok()),

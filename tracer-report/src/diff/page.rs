@@ -4,9 +4,10 @@ use std::fmt::{self, Display, Formatter};
 use std::iter::once;
 
 use tracer_query::text::table::{Column, align};
-use tracer_query::text::{count, duration, elide, paragraph, printable, shorten};
+use tracer_query::text::{count, duration, elide, metric, paragraph, printable, shorten};
 
 use super::change::{Change, Judgement, Presence};
+use super::code::Peak;
 use super::side::Side;
 use super::tail::Tail;
 use super::words::{percent, signed};
@@ -44,6 +45,9 @@ impl Display for Diff {
         }
         for (title, changes, are_kernels) in [
             ("Step time by rank", &lists.ranks, false),
+            ("Layers (self time)", &lists.layers, false),
+            ("Lines on the device", &lists.lines_on_device, false),
+            ("Lines on the host", &lists.lines_on_host, false),
             ("Operators on the device", &lists.ops_on_device, false),
             (
                 "Operators on the host (self time)",
@@ -56,6 +60,9 @@ impl Display for Diff {
             if let Some(changes) = changes {
                 list(f, title, changes, are_kernels)?;
             }
+        }
+        if !self.memory_peaks.is_empty() {
+            section(f, "Peak memory", self.memory_peaks.iter().map(peak))?;
         }
         if !self.notes.is_empty() {
             writeln!(f)?;
@@ -91,6 +98,25 @@ fn tails((a, b): (&Tail, &Tail)) -> [Line; 3] {
         let (a, b) = (a as f64, b as f64);
         unjudged(name, a, b, (a > 0.0).then(|| percent(b / a - 1.0)))
     })
+}
+
+fn peak(peak: &Peak) -> Line {
+    let (a, b) = (peak.a_bytes as f64, peak.b_bytes as f64);
+    let change = format!(
+        "{}{}",
+        if b < a { '-' } else { '+' },
+        metric((b - a).abs(), "B")
+    );
+    let (share, [noise, remark]) = ((a > 0.0).then(|| percent(b / a - 1.0)), Default::default());
+    [
+        peak.name.clone(),
+        metric(a, "B"),
+        metric(b, "B"),
+        change,
+        share.unwrap_or_default(),
+        noise,
+        remark,
+    ]
 }
 
 fn unjudged(name: &str, a: f64, b: f64, share: Option<String>) -> Line {

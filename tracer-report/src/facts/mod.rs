@@ -5,6 +5,7 @@
 
 mod basis;
 mod caveats;
+pub mod code;
 pub(crate) mod inflation;
 mod shares;
 mod sums;
@@ -23,6 +24,7 @@ macro_rules! plain_data {
         $(#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)] $item)*
     };
 }
+use plain_data;
 
 plain_data! {
     /// Everything that `systrace report` knows of a trace.
@@ -62,7 +64,9 @@ plain_data! {
         /// By name.
         #[serde(default)]
         pub counters: Vec<CounterRange>,
-        /// From sampled stacks, the most time first.
+        #[serde(flatten)]
+        pub code: code::Code,
+        /// The most time first.
         #[serde(default)]
         pub source_lines: Listed<SourceLine>,
         /// In order of rank.
@@ -209,6 +213,8 @@ plain_data! {
         pub p25_ns: f64,
         pub median_ns: f64,
         pub p75_ns: f64,
+        pub p95_ns: f64,
+        pub p99_ns: f64,
         pub max_ns: f64,
     }
 
@@ -321,6 +327,7 @@ plain_data! {
         pub module: Option<String>,
         pub cpu_ns: Option<i64>,
         pub gpu_ns: Option<i64>,
+        pub host_ns: Option<i64>,
     }
 
     pub struct Rank {

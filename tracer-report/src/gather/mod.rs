@@ -1,5 +1,6 @@
 //! Fills a report from the views. The parts that need different passes are fetched side by side.
 
+mod code;
 mod first;
 mod lists;
 mod peers;
@@ -29,7 +30,8 @@ fn gather(engine: &Engine, trace: &Snapshot) -> Result<Report> {
         let times = scope.spawn(|| times::gather(engine));
         let mut report = about_capture(engine, trace)?;
         lists::add_memory(engine, &mut report)?;
-        system::add_sampled(engine, &mut report)?;
+        system::add_counters(engine, &mut report)?;
+        code::add(engine, &mut report)?;
         let causes = system::cause_totals(engine)?;
         let peers = peers::gather(engine)?;
         let tables = tables.join().unwrap_or_else(|it| panic::resume_unwind(it));

@@ -1,4 +1,4 @@
-//! A report's causes of idle time, its counters and its source lines.
+//! A report's causes of idle time and its counters.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +7,6 @@ use serde::Deserialize;
 use tracer_query::engine::Engine;
 use tracer_store::Source;
 
-use super::first::{MOST_ROWS, first};
 use crate::facts::{Basis, IdleCause, Report};
 
 #[derive(Deserialize)]
@@ -90,20 +89,11 @@ pub(super) fn add_calls(engine: &Engine, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn add_sampled(engine: &Engine, report: &mut Report) -> Result<()> {
+pub(super) fn add_counters(engine: &Engine, report: &mut Report) -> Result<()> {
     if report.recorded(Source::Counters) {
         report.counters = engine.fetch(
             "SELECT name, avg(value) AS mean, min(value) AS min, max(value) AS max
              FROM counters GROUP BY name ORDER BY name",
-        )?;
-    }
-    if report.recorded(Source::Stacks) {
-        report.source_lines = first(
-            engine,
-            "SELECT source_line, module, sum(cpu_ns) AS cpu_ns, sum(gpu_ns) AS gpu_ns
-             FROM source_lines GROUP BY source_line, module",
-            "coalesce(cpu_ns, 0) + coalesce(gpu_ns, 0) DESC, source_line, module",
-            MOST_ROWS,
         )?;
     }
     Ok(())

@@ -147,6 +147,7 @@ fn all_steps(
                 sum(probed) AS probed, sum(dur_ns) AS total_ns, sum(host_ns) AS host_total_ns,
                 min(ns) AS min_ns, percentile_cont(ns, 0.25) AS p25_ns,
                 percentile_cont(ns, 0.5) AS median_ns, percentile_cont(ns, 0.75) AS p75_ns,
+                percentile_cont(ns, 0.95) AS p95_ns, percentile_cont(ns, 0.99) AS p99_ns,
                 max(ns) AS max_ns
          FROM (SELECT *, CAST(dur_ns AS DOUBLE) AS ns FROM step_paces)",
     )?;

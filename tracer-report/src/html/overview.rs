@@ -33,8 +33,12 @@ pub(super) fn part(report: &Report, verdict: &Verdict) -> Markup {
             }
         }
         (table::card(&report.cause_table()))
-        (table::card(&report.sync_table()))
+        (table::card(&report.slow_step_table()))
+        (table::card(&report.compilation_table()))
+        (table::card(&report.graph_break_table()))
+        (table::card(&report.layer_table()))
         (table::card(&report.source_line_table()))
+        (table::card(&report.sync_table()))
         (table::card(&report.counter_table()))
         (card("About the trace", html! {
             dl.facts {
@@ -50,6 +54,7 @@ pub(super) fn part(report: &Report, verdict: &Verdict) -> Markup {
 fn verdict_card(verdict: &Verdict) -> Markup {
     let is_neutral = matches!(verdict.bound, Bound::Cpu | Bound::Unknown);
     html! {
+        @for alert in &verdict.alerts { .card.verdict role="alert" { p { strong { (printable(alert)) } } } }
         .card.verdict.healthy[verdict.bound == Bound::Compute].neutral[is_neutral] {
             h2 { (printable(&verdict.headline)) }
             .pair {

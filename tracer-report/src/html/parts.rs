@@ -85,6 +85,7 @@ pub(super) fn memory(report: &Report) -> Markup {
             .pair { @for timeline in &report.memory_timelines { (timeline_card(report, timeline)) } }
         }
         (table::card(&report.memory_table()))
+        (table::card(&report.live_memory_table()))
         (table::card(&report.copy_table()))
     }
 }

@@ -1,5 +1,6 @@
 //! The report's tables. The page shows all their columns, and the text some.
 
+mod code;
 mod ranks;
 mod system;
 mod table;

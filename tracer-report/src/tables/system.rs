@@ -1,4 +1,4 @@
-//! The report's tables of idle causes, counters and source lines.
+//! The report's tables of idle causes and counters.
 
 use tracer_query::text::{duration, metric};
 use tracer_store::Source;
@@ -68,19 +68,5 @@ impl Report {
         .column("Most", |it| cell(it, it.max))
         .noting(self.source_notes(Source::Nvml))
         .whole()
-    }
-
-    pub(crate) fn source_line_table(&self) -> Table {
-        let about = "The innermost line of the job's own code. GPU time is of the kernels that it \
-            likely launched.";
-        Table::of("Source lines, sampled", about, &self.source_lines.rows)
-            .column("Line", |it| Cell::Path(it.source_line.clone()))
-            .column("Module", |it| {
-                it.module.clone().map_or(Cell::Unknown, Cell::Path)
-            })
-            .column("CPU", |it| Cell::time(it.cpu_ns))
-            .column("GPU", |it| Cell::time(it.gpu_ns))
-            .noting(self.source_notes(Source::Stacks))
-            .leaving_out(self.source_lines.left_out)
     }
 }

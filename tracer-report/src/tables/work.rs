@@ -126,7 +126,7 @@ impl Report {
     pub(crate) fn memory_table(&self) -> Table {
         Table::of(
             "Memory peaks",
-            "Of PyTorch's allocators. Reserved memory includes their caches.",
+            "Of PyTorch's allocators. Reserved memory includes their caches, and the unused part of it was never needed at once.",
             &self.memory_peaks.rows,
         )
         .column("Memory", |it| Cell::Text(self.place(it.rank, it.device)))
@@ -134,6 +134,7 @@ impl Report {
         .page_column("Step", |it| it.step.map_or(Cell::Unknown, Cell::number))
         .column("Allocated", |it| Cell::bytes(it.peak_allocated_bytes))
         .column("Reserved", |it| Cell::bytes(it.peak_reserved_bytes))
+        .column("Unused", |it| Cell::bytes(it.peak_reserved_bytes.zip(it.peak_allocated_bytes).map(|(all, used)| all - used)))
         .column("Capacity", |it| Cell::bytes(it.capacity_bytes))
         .page_column("Allocations", |it| Cell::count(it.allocations))
         .leaving_out(self.memory_peaks.left_out)

@@ -68,6 +68,13 @@ impl Report {
                     "fused kernels"
                 }
             ),
+            "dataloader"
+                if self.code.input_lines.is_empty()
+                    && self.tool() == "systrace"
+                    && !self.recorded(Source::Stacks) =>
+            {
+                format!("{advice} --stacks shows what the workers do.")
+            }
             _ if self.has_stacks() => advice
                 .replace("{samples}", "the source lines show")
                 .replace("{shows}", "the source lines show"),
@@ -78,7 +85,7 @@ impl Report {
     }
 
     pub(crate) fn has_stacks(&self) -> bool {
-        self.statuses(Source::Stacks).next().is_some()
+        self.statuses(Source::Stacks).next().is_some() || !self.code.python_lines.is_empty()
     }
 
     /// Whether the trace shows PyTorch's gradients or optimizers.
@@ -156,6 +163,15 @@ const WORDINGS: &[Wording] = &[
             device has work queued, or on another thread.",
     },
     Wording {
+        label: "compilation",
+        bound: Some(Bound::Compilation),
+        headline: "Compilation holds",
+        doing: "runs torch.compile's compiler",
+        remedy: "Keep shapes and constants steady, or mark them dynamic",
+        advice: "If it compiles once, record after the warm-up. If it recompiles, run with \
+            TORCH_LOGS=recompiles to see why, and pad the inputs or pass dynamic=True.",
+    },
+    Wording {
         label: "gc",
         bound: Some(Bound::Gc),
         headline: "Garbage collections hold",
@@ -206,8 +222,8 @@ const WORDINGS: &[Wording] = &[
         headline: "A sleeping host holds",
         doing: "sleeps: in time.sleep, or on a lock, a queue or a socket",
         remedy: "Find the sleep, lock, queue or socket that it waits on",
-        advice: "Find what the host waits for. A timeline (systrace export) shows the ops on \
-            either side of the wait, and the table thread_states what runs meanwhile.",
+        advice: "Find what the host waits for. The view waits has the stack of each sleep, and the \
+            table thread_states shows what runs meanwhile.",
     },
     unexplained(
         "unknown: queued",

@@ -83,6 +83,7 @@ pub(super) fn verdict(report: &Report) -> Verdict {
     };
     caveats.push("A profiler adds to each op's time, and so most to the smallest ops'.".to_owned());
     Verdict {
+        alerts: Vec::new(),
         bound: Bound::Cpu,
         headline: format!(
             "{opening}, which spends {} of its time {}.",
@@ -107,6 +108,7 @@ fn place(label: &str) -> &'static str {
         "host_ops" => "in ops",
         "python" | "host_code" => "between ops",
         "dataloader" => "in the input pipeline",
+        "compilation" => "compiling",
         "gc" => "in garbage collections",
         "gil" => "waiting for the GIL",
         "preempted" => "waiting for a core",

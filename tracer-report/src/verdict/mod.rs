@@ -9,6 +9,7 @@
 //! - for one that overrules all shares of time, as a hang does, a branch of [`Verdict::of`].
 
 pub(crate) mod causes;
+mod code;
 mod cpu;
 mod device;
 mod host;
@@ -66,6 +67,8 @@ impl Verdict {
         }
         let of_steps = basis.as_ref().is_none_or(|it| it.of_steps);
         verdict.settle(report.mean_step_ns().filter(|_| of_steps));
+        verdict.alerts = code::alerts(report);
+        code::add_evidence(report, &mut verdict);
         let basis = basis.filter(|_| verdict.bound != Bound::Hang && void.is_none());
         verdict.hottest_kernel = basis.and_then(|it| Inspection::of(&it));
         verdict
@@ -112,6 +115,7 @@ impl Verdict {
         caveats.extend(device::throttling(report));
         let evidence = findings.iter().flat_map(|it| it.evidence.clone());
         Self {
+            alerts: Vec::new(),
             bound: findings[0].bound,
             headline: findings[0].headline.clone(),
             evidence: std::iter::once(basis.breakdown()).chain(evidence).collect(),

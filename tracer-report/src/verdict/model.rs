@@ -29,6 +29,7 @@ pub enum Bound {
     SlowCall,
     HostOps,
     Python,
+    Compilation,
     Gc,
     Gil,
     Preempted,
@@ -41,6 +42,8 @@ pub enum Bound {
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Verdict {
+    /// What matters more than speed: a death, a standstill, or memory that grows.
+    pub alerts: Vec<String>,
     pub bound: Bound,
     pub headline: String,
     pub evidence: Vec<String>,
@@ -100,8 +103,8 @@ impl Bound {
         use Bound::*;
         match self {
             Compute | Communication | Copies | Turns | Gaps | Cpu | Unknown => false,
-            Straggler | Hang | Input | Syncs | Launches | SlowCall | HostOps | Python | Gc
-            | Gil | Preempted | Io | Host => true,
+            Straggler | Hang | Input | Syncs | Launches | SlowCall | HostOps | Python
+            | Compilation | Gc | Gil | Preempted | Io | Host => true,
         }
     }
 }
@@ -151,6 +154,7 @@ impl Advice {
 impl Verdict {
     pub(super) fn unknown(why: &str, evidence: Vec<String>, remedy: &str) -> Self {
         Self {
+            alerts: Vec::new(),
             bound: Bound::Unknown,
             headline: format!("Cannot tell what bounds this job: {why}."),
             evidence,

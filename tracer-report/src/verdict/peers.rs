@@ -74,6 +74,7 @@ pub(super) fn hang(report: &Report) -> Option<Verdict> {
         false => " If one runs, --stacks shows where.",
     };
     Some(Verdict {
+        alerts: Vec::new(),
         bound: Bound::Hang,
         headline,
         evidence: evidence.collect(),

@@ -5,12 +5,13 @@ use std::ffi::CStr;
 use std::ptr;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
-use tracer_common::sidecar::ops::{MAX_INPUT_WORDS, kind};
+use tracer_common::sidecar::ops::{EVALUATION_PREFIX, MAX_INPUT_WORDS, kind};
 
 use super::inputs::Inputs;
 use super::libtorch::{BACKWARD_FUNCTION, Context, Function, SCOPE_OFFSET, Torch, USER_SCOPE};
 use super::policy::{self, Level};
 use super::sink::Thread;
+use super::stacks;
 use super::symbols::Symbols;
 
 // What the start of a span tells its end, as an index into `CONTEXTS`.
@@ -18,6 +19,8 @@ const RECORDED: usize = 1;
 const COUNTED_NODE: usize = 2;
 /// It began in a destructor that an exception ran, so that exception does not end it.
 const DURING_UNWINDING: usize = 4;
+/// It counts in its thread's depth.
+const DESCENDED: usize = 8;
 
 /// An `ObserverContext` whose destructors do nothing, so that none need be allocated.
 #[derive(Clone, Copy)]
@@ -26,7 +29,7 @@ struct Immortal(&'static [extern "C" fn(Context); 2]);
 
 extern "C" fn keep(_: Context) {}
 
-static CONTEXTS: [Immortal; 8] = [Immortal(&[keep, keep]); 8];
+static CONTEXTS: [Immortal; 16] = [Immortal(&[keep, keep]); 16];
 
 /// The latest backward pass that has been seen.
 static LAST_PASS: AtomicI32 = AtomicI32::new(-1);
@@ -117,19 +120,19 @@ unsafe fn start(function: Function) -> usize {
         _ => return 0,
     };
     let thread = Thread::current();
+    let is_call = kind == kind::OP && !is_async && !name.starts_with(EVALUATION_PREFIX.as_bytes());
+    let stack = is_call.then(|| stacks::key(thread));
     if !thread.named(kind, function.addr() as u64, name) {
         return 0;
     }
+    stack.inspect(|&it| thread.descend(it));
     if policy::wants_shapes() {
         // SAFETY: the function is starting.
         unsafe { send_inputs(torch, thread, function) };
     }
     RECORDED
-        | if is_unwinding(torch) {
-            DURING_UNWINDING
-        } else {
-            0
-        }
+        | (DURING_UNWINDING * usize::from(is_unwinding(torch)))
+        | (DESCENDED * usize::from(is_call))
 }
 
 #[inline(never)]
@@ -152,6 +155,9 @@ pub unsafe extern "C" fn on_end(function: Function, context: Context) {
     let flags = context.addr().wrapping_sub(CONTEXTS.as_ptr().addr()) / size_of::<Immortal>();
     if flags & COUNTED_NODE != 0 {
         NODES.set(NODES.get().saturating_sub(1));
+    }
+    if flags & DESCENDED != 0 {
+        Thread::current().ascend();
     }
     if flags & RECORDED != 0 {
         let kind = match flags & DURING_UNWINDING == 0 && is_unwinding(torch) {

@@ -1,27 +1,28 @@
-//! Sees allocations and frees, by standing between the allocators and their reports to
+//! Sees allocations, frees and failures, by standing between the allocators and their reports to
 //! torch.profiler. PyTorch's own way in is a thread-local that torch.profiler takes for its own.
 
 use std::ffi::{CStr, c_void};
 use std::mem;
 
-use tracer_common::sidecar::ops::{HOST, kind};
+use tracer_common::sidecar::ops::{HOST, NO_STACK, kind};
 
 use super::libtorch::Torch;
 use super::policy::{self, Level};
 use super::sink::Thread;
-use super::stubs;
-use super::symbols::{DEVICE_REPORT, HOST_DELETE, HOST_NEW, Symbols};
+use super::symbols::{DEVICE_FAILURE, DEVICE_REPORT, HOST_DELETE, HOST_FAILURE, HOST_NEW, Symbols};
+use super::{stacks, stubs};
 use crate::linkage::Linkage;
 
 type New = unsafe extern "C-unwind" fn(*mut c_void, u64, u64);
 type Delete = unsafe extern "C-unwind" fn(*mut c_void, u64);
 /// The last argument is a `c10::Device`: its type, then its index.
 type Report = unsafe extern "C-unwind" fn(u64, i64, u64, u64, u16);
+type Failure = unsafe extern "C-unwind" fn(u64, u64, u64, u16);
 
 const HIDDEN: &str = "this libtorch's allocators are linked in a way that hides memory from us";
 
 /// In the order of their numbers, each with the library whose calls it is for.
-pub fn replacements() -> [(&'static CStr, Option<&'static [u8]>, usize); 3] {
+pub fn replacements() -> [(&'static CStr, Option<&'static [u8]>, usize); 5] {
     [
         (
             c"_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm",
@@ -37,6 +38,16 @@ pub fn replacements() -> [(&'static CStr, Option<&'static [u8]>, usize); 3] {
             c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE",
             Some(b"libc10_cuda.so"),
             on_report as Report as usize,
+        ),
+        (
+            c"_ZN3c1025ProfiledCPUMemoryReporter11OutOfMemoryEm",
+            Some(b"libc10.so"),
+            on_host_failure as Delete as usize,
+        ),
+        (
+            c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE",
+            Some(b"libc10_cuda.so"),
+            on_device_failure as Failure as usize,
         ),
     ]
 }
@@ -56,28 +67,34 @@ impl Hooks {
     }
 
     pub fn arrange(&mut self, level: Level) -> Result<(), String> {
-        let is_ours = |symbol| (HOST_NEW..=DEVICE_REPORT).contains(&symbol);
+        let is_ours = |symbol| (HOST_NEW..=DEVICE_FAILURE).contains(&symbol);
         self.0
             .arrange(|symbol| level > Level::Steps && is_ours(symbol))
     }
 }
 
-fn note(words: [u64; 5]) {
+fn note(kind: u8, [address, bytes, allocated, reserved, device]: [u64; 5]) {
     if policy::level() > Level::Steps {
-        Thread::current().mark(kind::ALLOCATION, &words);
+        let thread = Thread::current();
+        // A free may come while Python takes a frame apart.
+        let stack = match bytes.cast_signed() {
+            1.. => stacks::key(thread),
+            _ => NO_STACK,
+        };
+        thread.mark(kind, &[address, bytes, allocated, reserved, device, stack]);
     }
 }
 
 unsafe extern "C-unwind" fn on_new(reporter: *mut c_void, address: u64, bytes: u64) {
     if bytes != 0 {
-        note([address, bytes, 0, 0, HOST]);
+        note(kind::ALLOCATION, [address, bytes, 0, 0, HOST]);
     }
     // SAFETY: the call that was meant.
     unsafe { mem::transmute::<usize, New>(stubs::function(HOST_NEW))(reporter, address, bytes) }
 }
 
 unsafe extern "C-unwind" fn on_delete(reporter: *mut c_void, address: u64) {
-    note([address, 0, 0, 0, HOST]);
+    note(kind::ALLOCATION, [address, 0, 0, 0, HOST]);
     // SAFETY: the call that was meant.
     unsafe { mem::transmute::<usize, Delete>(stubs::function(HOST_DELETE))(reporter, address) }
 }
@@ -89,16 +106,42 @@ unsafe extern "C-unwind" fn on_report(
     reserved: u64,
     device: u16,
 ) {
-    note([
-        address,
-        bytes as u64,
-        allocated,
-        reserved,
-        (device >> 8).into(),
-    ]);
+    note(
+        kind::ALLOCATION,
+        [
+            address,
+            bytes as u64,
+            allocated,
+            reserved,
+            (device >> 8).into(),
+        ],
+    );
     // SAFETY: the call that was meant.
     unsafe {
         let report = mem::transmute::<usize, Report>(stubs::function(DEVICE_REPORT));
         report(address, bytes, allocated, reserved, device);
+    }
+}
+
+unsafe extern "C-unwind" fn on_host_failure(reporter: *mut c_void, bytes: u64) {
+    note(kind::OUT_OF_MEMORY, [0, bytes, 0, 0, HOST]);
+    // SAFETY: the call that was meant.
+    unsafe { mem::transmute::<usize, Delete>(stubs::function(HOST_FAILURE))(reporter, bytes) }
+}
+
+unsafe extern "C-unwind" fn on_device_failure(
+    bytes: u64,
+    allocated: u64,
+    reserved: u64,
+    device: u16,
+) {
+    note(
+        kind::OUT_OF_MEMORY,
+        [0, bytes, allocated, reserved, (device >> 8).into()],
+    );
+    // SAFETY: the call that was meant.
+    unsafe {
+        let report = mem::transmute::<usize, Failure>(stubs::function(DEVICE_FAILURE));
+        report(bytes, allocated, reserved, device);
     }
 }

@@ -14,6 +14,7 @@ pub mod policy;
 mod self_test;
 pub mod sink;
 mod slots;
+mod stacks;
 mod stubs;
 mod symbols;
 
@@ -50,6 +51,7 @@ pub fn run(session: &Session) {
 pub fn leave_child() {
     policy::set_level(Level::Off);
     sink::shut();
+    stacks::shut();
     slots::shut();
     global::note_fork();
     if let Some(symbols) = Symbols::found() {
@@ -77,6 +79,7 @@ fn serve(session: &Session) -> Result<(), String> {
     // Outlasts the rest, so that the spans which are under way can end.
     let _mapping = sink::Mapping::new(&session.channel)?;
     let mut switch = Switch {
+        torch,
         header,
         level: Level::Off,
     };
@@ -99,6 +102,7 @@ fn serve(session: &Session) -> Result<(), String> {
 
 /// Keeps the collector told of the level. Dropping it ends the recording, also after a panic.
 struct Switch<'a> {
+    torch: &'a Torch,
     header: &'a Header,
     level: Level,
 }
@@ -122,6 +126,7 @@ impl Switch<'_> {
                 Thread::current().mark(kind::MEMORY_GAP, &[]);
                 policy::set_level(level);
             }
+            stacks::arrange(self.torch, self.header, level > Level::Steps);
             arrange(level)?;
             self.to(level);
             thread::sleep(TICK);
@@ -138,6 +143,9 @@ impl Switch<'_> {
             _ => {}
         }
         policy::set_level(level);
+        if level <= Level::Steps {
+            stacks::shut();
+        }
         if level != Level::Off {
             let tier = match policy::is_observer() {
                 true => tier::OBSERVER,

@@ -1,6 +1,6 @@
-//! Records the engine's evaluation of an autograd node, at `full`.
+//! Records the making of each autograd node and its evaluation. Its sequence number ties the two.
 //!
-//! PyTorch has a range for that, but spells its name out through a stream each time, which costs
+//! At `full` the evaluation is a span. PyTorch has a range for that, but spells its name out through a stream each time, which costs
 //! more than the rest of recording a node. So the gate stays shut for that one range, and we stand
 //! in for the call inside it, with a name that is looked up once for each type of node.
 
@@ -11,18 +11,20 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::{mem, ptr};
 
-use tracer_common::sidecar::ops::{EVALUATION_PREFIX, kind};
+use tracer_common::sidecar::ops::{EVALUATION_PREFIX, NO_SEQUENCE, kind};
 
 use super::libtorch::{CONSTRUCT, Torch};
 use super::sink::Thread;
+use super::stacks;
 use super::stubs::{self, Mode};
-use super::symbols::{EVALUATION, RANGE_CONSTRUCTOR};
+use super::symbols::{EVALUATION, NEXT_SEQUENCE, RANGE_CONSTRUCTOR};
 
 /// A `torch::autograd::Node`, which starts with its vtable.
 type Node = *const *const usize;
 /// A `std::string`. Under either C++ ABI its first word points to the text.
 type Text = [*const c_char; 4];
 type Construct = unsafe extern "C-unwind" fn(*mut u8, u8);
+type Count = unsafe extern "C-unwind" fn() -> u64;
 /// The engine, the graph task, the node, its inputs and a queue.
 type Evaluate = unsafe extern "C-unwind" fn(usize, usize, Node, usize, usize);
 
@@ -34,6 +36,8 @@ struct Engine {
     /// Where a vtable holds `name`.
     name_index: usize,
     destroy_text: unsafe extern "C" fn(*mut Text),
+    /// Which word of a node is its sequence number.
+    sequence_index: Option<usize>,
 }
 
 struct Label {
@@ -68,9 +72,39 @@ pub fn prepare(torch: &Torch, main: Range<usize>, data: Range<usize>) -> Option<
             data,
             name_index: (0..8).find(|index| *vtable.add(2 + index) == name)?,
             destroy_text,
+            sequence_index: sequence_index(torch),
         }
     };
     ENGINE.set(engine).ok()
+}
+
+/// The sequence number is a node's first field, and so follows its base class.
+fn sequence_index(torch: &Torch) -> Option<usize> {
+    // The class of `Node`'s type information, which word of that is the base, and the base's name.
+    const BASES: [(&CStr, usize, &CStr, usize); 2] = [
+        (
+            c"_ZTVN10__cxxabiv121__vmi_class_type_infoE",
+            3,
+            c"St23enable_shared_from_thisIN5torch8autograd4NodeEE",
+            3,
+        ),
+        (
+            c"_ZTVN10__cxxabiv120__si_class_type_infoE",
+            2,
+            c"N3c1020intrusive_ptr_targetE",
+            2,
+        ),
+    ];
+    // SAFETY: the C++ ABI lays type information out like this, and its class is checked first.
+    unsafe {
+        let info: *const *const *const c_char =
+            torch.library.function(c"_ZTIN5torch8autograd4NodeE")?;
+        let found = BASES.into_iter().find(|&(class, base, name, _)| {
+            (*info).addr() == torch.library.binding(class) + 16
+                && CStr::from_ptr(*(*info.add(base)).add(1)) == name
+        });
+        found.map(|it| it.3)
+    }
 }
 
 pub fn is_prepared() -> bool {
@@ -78,8 +112,13 @@ pub fn is_prepared() -> bool {
 }
 
 /// In the order of their numbers, each with the library whose calls it is for.
-pub fn replacements() -> [(&'static CStr, Option<&'static [u8]>, usize); 2] {
+pub fn replacements() -> [(&'static CStr, Option<&'static [u8]>, usize); 3] {
     [
+        (
+            c"_ZN2at15sequence_number17get_and_incrementEv",
+            None,
+            next_sequence as Count as usize,
+        ),
         (
             CONSTRUCT,
             Some(b"libtorch_cpu.so"),
@@ -91,6 +130,17 @@ pub fn replacements() -> [(&'static CStr, Option<&'static [u8]>, usize); 2] {
             evaluate as Evaluate as usize,
         ),
     ]
+}
+
+/// Every node's constructor calls this.
+unsafe extern "C-unwind" fn next_sequence() -> u64 {
+    // SAFETY: the call that was meant.
+    let sequence = unsafe { mem::transmute::<usize, Count>(stubs::function(NEXT_SEQUENCE))() };
+    if stacks::are_on() {
+        let thread = Thread::current();
+        thread.remark(kind::NODE_MADE, [sequence, stacks::key(thread)]);
+    }
+    sequence
 }
 
 #[unsafe(naked)]
@@ -123,7 +173,7 @@ unsafe extern "C-unwind" fn evaluate(
 ) {
     let thread = Thread::current();
     // SAFETY: the engine passes a live node.
-    let has_begun = thread.is_evaluating.take() && unsafe { begin(thread, node) };
+    let has_begun = unsafe { begin(thread, node) };
     // The stub only ends the span, also for an exception.
     let next = match has_begun {
         true => stubs::address(EVALUATION),
@@ -136,14 +186,20 @@ unsafe extern "C-unwind" fn evaluate(
 /// # Safety
 /// `node` must be live.
 unsafe fn begin(thread: &Thread, node: Node) -> bool {
-    let Some(engine) = ENGINE.get() else {
+    let is_span = thread.is_evaluating.take();
+    let Some(engine) = ENGINE.get().filter(|_| is_span || stacks::are_on()) else {
         return false;
     };
     // SAFETY: the caller vouches for the node. Labels are never freed.
     unsafe {
+        let sequence = engine.sequence_index.map(|it| *node.cast::<u64>().add(it));
+        let sequence = sequence.unwrap_or(NO_SEQUENCE);
+        if !is_span {
+            return thread.describe(kind::EVALUATE, &[sequence]);
+        }
         let vtable = (*node).addr();
         if !engine.data.contains(&vtable) {
-            return thread.named(kind::ENTER_AS, 0, &label_of(engine, node));
+            return thread.named(kind::EVALUATE, sequence, &label_of(engine, node));
         }
         for slot in LABELS
             .iter()
@@ -159,10 +215,10 @@ unsafe fn begin(thread: &Thread, node: Node) -> bool {
             }
             let label = &*slot.load(Acquire);
             if label.vtable == vtable {
-                return thread.named(kind::ENTER_AS, 0, &label.text);
+                return thread.named(kind::EVALUATE, sequence, &label.text);
             }
         }
-        thread.named(kind::ENTER_AS, 0, &label_of(engine, node))
+        thread.named(kind::EVALUATE, sequence, &label_of(engine, node))
     }
 }
 

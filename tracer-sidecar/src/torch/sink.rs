@@ -9,7 +9,7 @@ use std::sync::{Mutex, OnceLock};
 use std::{iter, mem, ptr};
 
 use tracer_common::sidecar::ops::{
-    CLOSING_WORDS, Head, MAX_NAME_BYTES, PIECE_WORDS, Pool, Writer, kind,
+    CLOSING_WORDS, Head, MAX_NAME_BYTES, NO_STACK, PIECE_WORDS, Pool, Writer, kind,
 };
 use tracer_common::sidecar::{Shared, order};
 
@@ -81,6 +81,11 @@ pub(super) fn open(pool: *mut Pool, uses_cycles: bool) {
     GENERATION.store(GENERATION.load(Relaxed).wrapping_add(2) | 1, Release);
 }
 
+/// It differs from capture to capture.
+pub fn generation() -> u32 {
+    GENERATION.load(Relaxed)
+}
+
 /// Ends all writing, as a forked child must.
 pub fn shut() {
     GENERATION.store((GENERATION.load(Relaxed) | 1).wrapping_add(1), Release);
@@ -98,6 +103,9 @@ pub struct Thread {
     pub skips_range: Cell<bool>,
     /// It has built that range, so the node's evaluation is ours to record.
     pub is_evaluating: Cell<bool>,
+    /// How many recorded calls it is in, and the Python frame that made the outermost.
+    pub depth: Cell<u32>,
+    pub outer_frame: Cell<u64>,
 }
 
 thread_local! {
@@ -109,6 +117,8 @@ thread_local! {
             unnamed: Cell::new(None),
             skips_range: Cell::new(false),
             is_evaluating: Cell::new(false),
+            depth: Cell::new(0),
+            outer_frame: Cell::new(0),
         }
     };
 }
@@ -139,6 +149,37 @@ impl Thread {
             true => self.write(kind, WORDS, body),
             false => self.change(Writer::break_off),
         }
+    }
+
+    /// Comes right after the start of a call, with what [`super::stacks::key`] gave before it.
+    #[inline(always)]
+    pub fn descend(&self, stack: u64) {
+        self.depth.set(self.depth.get().wrapping_add(1));
+        if stack != NO_STACK {
+            self.remark(kind::SITE, [stack]);
+        }
+    }
+
+    #[inline(always)]
+    pub fn ascend(&self) {
+        self.depth.set(self.depth.get().saturating_sub(1));
+    }
+
+    /// Writes a record that is no event, and so does not count as one if it finds no room.
+    #[inline(always)]
+    pub fn remark<const WORDS: usize>(&self, kind: u8, body: [u64; WORDS]) {
+        if self.make_room(1 + WORDS + CLOSING_WORDS) {
+            self.write(kind, WORDS, body);
+        }
+    }
+
+    /// As [`Self::remark`], for a long one. Returns whether it was written.
+    pub fn describe(&self, kind: u8, body: &[u64]) -> bool {
+        let fits = self.make_room(1 + body.len() + CLOSING_WORDS);
+        if fits {
+            self.write(kind, body.len(), body.iter().copied());
+        }
+        fits
     }
 
     pub fn mark(&self, kind: u8, body: &[u64]) {

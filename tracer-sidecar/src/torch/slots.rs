@@ -8,10 +8,10 @@ use super::policy::{self, Level};
 use super::sink::Thread;
 use super::stubs::{self, Mode};
 use super::symbols::{
-    BACKWARD, DEVICE_REPORT, DISPATCH_GATE, EVALUATION, FIRST_OPERATOR, HOST_NEW,
-    RANGE_CONSTRUCTOR, RANGE_GATE, SCALAR_READ, Symbols,
+    BACKWARD, DEVICE_FAILURE, DEVICE_REPORT, DISPATCH_GATE, EVALUATION, FIRST_OPERATOR,
+    HOST_FAILURE, HOST_NEW, NEXT_SEQUENCE, RANGE_CONSTRUCTOR, RANGE_GATE, SCALAR_READ, Symbols,
 };
-use super::{gates, memory, nodes, self_test};
+use super::{gates, memory, nodes, self_test, stacks};
 use crate::linkage::Linkage;
 
 const BOUND: &str = "this libtorch binds its own calls, so it has no linkage slots for stubs";
@@ -57,7 +57,11 @@ impl Slots {
         self.is_wanted[RANGE_GATE] = true;
         self.is_wanted[HOST_NEW..=DEVICE_REPORT].fill(self.has_memory && level > Level::Steps);
         let evaluates = self.has_nodes && level == Level::Every && !policy::is_observer();
-        self.is_wanted[RANGE_CONSTRUCTOR..=EVALUATION].fill(evaluates);
+        let links = self.has_nodes && stacks::are_on();
+        self.is_wanted[HOST_FAILURE..=DEVICE_FAILURE].fill(level > Level::Steps);
+        self.is_wanted[NEXT_SEQUENCE] = links;
+        self.is_wanted[RANGE_CONSTRUCTOR] = evaluates;
+        self.is_wanted[EVALUATION] = evaluates || links;
         stubs::set_mode(
             EVALUATION,
             if self.has_nodes {

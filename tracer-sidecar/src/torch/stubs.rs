@@ -9,9 +9,10 @@ use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 
-use tracer_common::sidecar::ops::{STUBS, kind};
+use tracer_common::sidecar::ops::{NO_STACK, STUBS, kind};
 
 use super::sink::Thread;
+use super::stacks;
 
 const STUB_BYTES: usize = 16;
 
@@ -80,16 +81,24 @@ pub fn is_in(stub: u16, mode: Mode) -> bool {
 /// `None` has the stub jump straight to its function.
 extern "C" fn enter(stub: u16) -> Option<&'static Thread> {
     if !is_in(stub, Mode::Stub) {
-        return is_in(stub, Mode::Frame).then(Thread::current);
+        let thread = is_in(stub, Mode::Frame).then(Thread::current)?;
+        stacks::pass(thread);
+        thread.descend(NO_STACK);
+        return Some(thread);
     }
     let thread = Thread::current();
+    let stack = stacks::key(thread);
     // Also for a call that finds the ring full, or the callback would count it a second time.
     thread.entered.set(Some(stub));
-    (thread.begin(kind::ENTER, stub.into(), [])).then_some(thread)
+    thread.begin(kind::ENTER, stub.into(), []).then(|| {
+        thread.descend(stack);
+        thread
+    })
 }
 
 extern "C" fn exit(thread: &Thread) {
     thread.entered.set(None);
+    thread.ascend();
     thread.end(kind::EXIT, []);
 }
 
@@ -100,6 +109,7 @@ extern "C" fn personality(_version: c_int, actions: c_int) -> c_int {
     if actions & CLEANUP_PHASE != 0 {
         let thread = Thread::current();
         thread.entered.set(None);
+        thread.ascend();
         thread.end(kind::THROWN, []);
     }
     CONTINUE_UNWIND

@@ -21,12 +21,15 @@ pub const RANGE_GATE: usize = 1;
 pub const HOST_NEW: usize = 2;
 pub const HOST_DELETE: usize = 3;
 pub const DEVICE_REPORT: usize = 4;
-pub const RANGE_CONSTRUCTOR: usize = 5;
-pub const EVALUATION: usize = 6;
-pub const BACKWARD: usize = 7;
+pub const HOST_FAILURE: usize = 5;
+pub const DEVICE_FAILURE: usize = 6;
+pub const NEXT_SEQUENCE: usize = 7;
+pub const RANGE_CONSTRUCTOR: usize = 8;
+pub const EVALUATION: usize = 9;
+pub const BACKWARD: usize = 10;
 /// The CUDA kernel of [`policy::SCALAR_READ`].
-pub const SCALAR_READ: usize = 8;
-pub const FIRST_OPERATOR: usize = 9;
+pub const SCALAR_READ: usize = 11;
+pub const FIRST_OPERATOR: usize = 12;
 
 /// Its arguments vary with the release.
 const EXECUTE: &[u8] = b"_ZN5torch8autograd6Engine7executeE";

@@ -8,15 +8,17 @@ use super::arrays::{
     devices, flags, floats, ints, known, labels, names, optional_ints, shared_texts, signed, texts,
 };
 use super::attempt::Attempt;
-use super::ids::IdSpace;
+use super::ids::{self, IdSpace};
 use crate::Table;
 use crate::event::{Device, Execution, Tid};
+use crate::exit::Exit;
 use crate::losses::Loss;
 use crate::names::Names;
 use crate::rows::{
-    Attribution, CallRow, CopyRow, InflationRow, KernelRow, MemoryRow, OpRow, Process, Serial,
-    SourceRow, StepRow,
+    Attribution, CallRow, CopyRow, InflationRow, KernelRow, Label, MemoryRow, OpRow, Process,
+    Serial, SourceRow, StepRow,
 };
+use crate::sites::SiteId;
 
 /// What all the rows of a writer have in common.
 pub struct Shared {
@@ -45,6 +47,10 @@ impl Shared {
         Some(self.first_step() + i64::from(step?)).filter(|&it| it >= 0)
     }
 
+    pub fn site_id(&self, site: Option<SiteId>) -> Option<i64> {
+        Some(ids::of_site(self.owner(), site?))
+    }
+
     pub fn thread_id(&self, Tid(tid): Tid) -> i64 {
         let given = self.thread_ids.get(tid as usize);
         given.copied().unwrap_or(tid.into())
@@ -53,6 +59,8 @@ impl Shared {
 
 pub trait Row: Sized {
     const TABLE: Table;
+    /// About how much memory one takes.
+    const BYTES: usize = size_of::<Self>();
 
     /// In a table that grows with time: the trace is whole after this, even without the row.
     fn time_ns(&self) -> i64 {
@@ -86,6 +94,9 @@ impl Row for OpRow {
             shared_texts(rows, |row| row.inputs.as_ref()?.shapes.as_deref()),
             shared_texts(rows, |row| row.inputs.as_ref()?.dtypes.as_deref()),
             optional_ints(rows, |row| row.inputs.as_ref()?.flops),
+            optional_ints(rows, |row| shared.site_id(row.provenance.site)),
+            optional_ints(rows, |row| row.provenance.forward.map(id)),
+            flags(rows, |row| row.provenance.is_backward.then_some(true)),
         ]
     }
 }
@@ -198,6 +209,7 @@ impl Row for MemoryRow {
             ints(rows, |row| row.allocation.bytes),
             optional_ints(rows, |row| row.allocation.allocated_bytes.and_then(signed)),
             optional_ints(rows, |row| row.allocation.reserved_bytes.and_then(signed)),
+            optional_ints(rows, |row| shared.site_id(row.allocation.site)),
         ]
     }
 }
@@ -224,6 +236,7 @@ pub struct WindowRow {
     pub start_ns: Option<i64>,
     pub end_ns: Option<i64>,
     pub world_size: Option<u32>,
+    pub exit: Exit,
 }
 
 impl Row for WindowRow {
@@ -239,6 +252,11 @@ impl Row for WindowRow {
             texts(rows, |_| Some(shared.process.tool)),
             texts(rows, |_| Some(shared.process.level)),
             optional_ints(rows, |row| row.world_size),
+            optional_ints(rows, |row| row.exit.code),
+            optional_ints(rows, |row| row.exit.signal),
+            texts(rows, |row| row.exit.out_of_memory.map(Label::text)),
+            optional_ints(rows, |row| row.exit.failed_bytes),
+            optional_ints(rows, |row| shared.site_id(row.exit.site)),
         ]
     }
 }

@@ -14,7 +14,7 @@ use parquet::schema::types::ColumnPath;
 use crate::Table;
 
 /// Numbers that jump about among a few values, so that a dictionary suits them.
-const RECURRING: [&str; 8] = [
+const RECURRING: [&str; 9] = [
     "grid_x",
     "grid_y",
     "block_x",
@@ -23,6 +23,7 @@ const RECURRING: [&str; 8] = [
     "bytes",
     "flops",
     "address",
+    "site_id",
 ];
 /// Columns whose ranges let a reader skip row groups.
 const FILTERED: [&str; 3] = ["id", "step", "start_ns"];

@@ -8,6 +8,7 @@
 //! attempt with billions of rows after hundreds of restarts.
 
 use crate::rows::Serial;
+use crate::sites::SiteId;
 
 const SERIAL_BITS: u32 = 34;
 const TABLE_BITS: u32 = 2;
@@ -34,6 +35,12 @@ impl IdSpace {
         let space = (high << RANK_BITS | rank as u64) << TABLE_BITS | self as u64;
         (space << SERIAL_BITS | low) as i64
     }
+}
+
+/// No table bits are left for sites, so they take serials that no copies reach.
+pub fn of_site(owner: (i32, u32), SiteId(number): SiteId) -> i64 {
+    let serial = Serial::from(number).saturating_add(1 << (SERIAL_BITS - 1));
+    IdSpace::Copies.id(owner, serial)
 }
 
 /// The bits in which one owner's id for a row differs from another's.

@@ -9,6 +9,8 @@ mod ids;
 mod parts;
 mod relabel;
 mod retention;
+mod saved;
+mod sites;
 mod system;
 mod tables;
 
@@ -25,10 +27,14 @@ pub use self::parts::{ASIDE, ROW_BYTES};
 use self::parts::{Encoded, Growing, Snapshot, rank_folder};
 pub use self::relabel::Place;
 use self::retention::Retention;
+pub use self::saved::SAVED;
+use self::saved::Saved;
+use self::sites::KnownSites;
 use self::tables::Tables;
 use crate::collectives::Backend;
 use crate::coverage::Coverage;
 use crate::event::Device;
+use crate::exit::Exit;
 use crate::held::Draft;
 use crate::lockstep::Anchors;
 use crate::losses::{Loss, Losses};
@@ -37,6 +43,7 @@ use crate::rows::{
     CallRow, CollectiveRow, CopyRow, InflationRow, KernelRow, MemoryRow, NamedSink, OpRow, Process,
     Sink, SourceRow, Status, StepRow, SystemRow,
 };
+use crate::sites::{Site, SiteId};
 use crate::system::SystemEvent;
 use crate::{Error, Folder, Manifest, Table};
 
@@ -77,6 +84,9 @@ pub struct Writer {
     processes: Snapshot<WindowRow>,
     sources: Snapshot<SourceRow>,
     known_devices: FxHashSet<u32>,
+    known_sites: KnownSites,
+    saved: Saved,
+    pub exit: Exit,
     new_losses: Losses,
     /// One more than the latest whole step.
     next_step: u32,
@@ -136,6 +146,9 @@ impl Writer {
             written: FxHashSet::default(),
             processes: Snapshot::default(),
             sources: Snapshot::default(),
+            known_sites: KnownSites::default(),
+            saved: Saved::default(),
+            exit: Exit::default(),
             new_losses: Losses::default(),
             next_step: 0,
             world_size: None,
@@ -288,21 +301,27 @@ impl Writer {
         parts.collect()
     }
 
-    /// Writes what the trace covers.
-    fn describe(&mut self, coverage: &Coverage) -> Result<(), Error> {
-        let window = WindowRow {
+    fn window(&self, coverage: &Coverage) -> WindowRow {
+        WindowRow {
             start_ns: coverage.start_ns(),
             end_ns: coverage.end_ns(),
             world_size: self.world_size,
-        };
-        let (window, sources) = self.retention.clip(window, coverage.rows());
+            exit: self.exit,
+        }
+    }
+
+    /// Writes what the trace covers.
+    fn describe(&mut self, coverage: &Coverage) -> Result<(), Error> {
+        let (window, sources) = self.retention.clip(self.window(coverage), coverage.rows());
         let (trace, shared) = (&self.trace, &self.shared);
         let processes = self.processes.set(vec![window], trace, shared);
         processes.and(self.sources.set(sources, trace, shared))
     }
 
     fn drop_old_parts(&mut self, coverage: &Coverage) -> Result<(), Error> {
-        let old = self.retention.take_old(self.progress().bytes);
+        let old = self
+            .retention
+            .take_old(self.progress().bytes + self.saved.bytes());
         if old.is_empty() {
             return Ok(());
         }
@@ -373,6 +392,10 @@ impl NamedSink for Writer {
     fn names(&mut self) -> &mut Names {
         &mut self.shared.names
     }
+
+    fn site(&mut self, site: Site) -> Option<SiteId> {
+        self.intern(site)
+    }
 }
 
 impl Sink for Writer {
@@ -400,6 +423,7 @@ impl Sink for Writer {
         match event {
             SystemEvent::State(state) => self.tables.states.push(state, &self.shared),
             SystemEvent::Stall(stall) => self.tables.stalls.push(stall, &self.shared),
+            SystemEvent::Stay(stay) => self.tables.stays.push(stay, &self.shared),
             SystemEvent::Sample(sample) => self.tables.samples.push((sample, step), &self.shared),
             SystemEvent::Counter(counter) => self.tables.counters.push(counter, &self.shared),
         }
@@ -424,6 +448,9 @@ impl Sink for Writer {
     fn step(&mut self, row: StepRow) {
         if !self.is_drafting {
             self.next_step = self.next_step.max(row.step.saturating_add(1));
+            if self.retention.max_bytes().is_some() {
+                self.saved.note(row);
+            }
         }
         if self.shared.step(Some(row.step)).is_some() {
             self.tables.steps.push(row, &self.shared);

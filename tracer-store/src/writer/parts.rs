@@ -42,7 +42,7 @@ impl<R> Default for Parts<R> {
 impl<R: Row> Parts<R> {
     pub fn push(&mut self, row: R, shared: &Shared) {
         self.rows.push(row);
-        if self.rows.len() >= GROUP_BYTES / size_of::<R>() {
+        if self.rows.len() >= GROUP_BYTES / R::BYTES {
             self.encode(shared);
         }
     }
@@ -184,7 +184,7 @@ impl<R: Row + PartialEq> Snapshot<R> {
     }
 }
 
-fn add_rows<R: Row>(
+pub fn add_rows<R: Row>(
     part: ParquetResult<Encoder>,
     rows: &[R],
     written: u64,

@@ -28,7 +28,14 @@ pub struct Place {
     pub attempt: Attempt,
 }
 
-const ID_COLUMNS: [&str; 4] = ["id", "parent_id", "op_id", "call_id"];
+const ID_COLUMNS: [&str; 6] = [
+    "id",
+    "parent_id",
+    "op_id",
+    "call_id",
+    "site_id",
+    "forward_id",
+];
 
 /// The difference between two labels.
 struct Change {

@@ -26,13 +26,24 @@ pub struct Retention {
     limits: Option<(i64, u64)>,
     parts: BTreeSet<Stored>,
     /// No row from this time on has been dropped.
-    whole_from_ns: Option<i64>,
+    pub whole_from_ns: Option<i64>,
+    /// No row from this time on is dropped for its age.
+    pub held_from_ns: Option<i64>,
 }
 
 impl Retention {
     pub fn limit(&mut self, duration: Duration, max_bytes: u64) {
         let duration_ns = duration.as_nanos().try_into().unwrap_or(i64::MAX);
         self.limits = Some((duration_ns, max_bytes.saturating_sub(SPARE_BYTES)));
+    }
+
+    pub fn max_bytes(&self) -> Option<u64> {
+        self.limits.map(|it| it.1)
+    }
+
+    /// Those that may be dropped, the oldest first.
+    pub fn parts(&self) -> impl Iterator<Item = &Stored> {
+        self.parts.iter()
     }
 
     pub fn add(&mut self, part: Stored) {
@@ -55,7 +66,7 @@ impl Retention {
         else {
             return old;
         };
-        let cutoff_ns = newest.latest_ns - duration_ns;
+        let cutoff_ns = (newest.latest_ns - duration_ns).min(self.held_from_ns.unwrap_or(i64::MAX));
         while let Some(oldest) = self.parts.first()
             && (oldest.latest_ns < cutoff_ns || bytes > max_bytes)
         {

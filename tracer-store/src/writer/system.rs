@@ -7,7 +7,7 @@ use arrow::array::{ArrayRef, Int32Array};
 use super::arrays::{floats, ints, labels, optional_ints, shared_texts};
 use super::columns::{Row, Shared};
 use crate::Table;
-use crate::system::{Counter, Sample, Stall, Thread, ThreadState};
+use crate::system::{Counter, Sample, Stall, Stay, Thread, ThreadState};
 
 /// With its step.
 pub type SampleRow = (Sample, Option<u32>);
@@ -54,6 +54,26 @@ impl Row for Stall {
             tid,
             labels(rows, |row| row.cause),
             shared_texts(rows, |row| row.detail),
+            ints(rows, |row| row.times.start),
+            ints(rows, |row| row.times.end - row.times.start),
+        ]
+    }
+}
+
+impl Row for Stay {
+    const TABLE: Table = Table::Stays;
+
+    fn time_ns(&self) -> i64 {
+        self.times.end
+    }
+
+    fn columns(rows: &[Self], _: u64, shared: &Shared) -> Vec<ArrayRef> {
+        let [pid, tid] = threads(rows, shared, |row| row.thread);
+        vec![
+            pid,
+            tid,
+            optional_ints(rows, |row| shared.site_id(Some(row.site))),
+            labels(rows, |row| row.basis),
             ints(rows, |row| row.times.start),
             ints(rows, |row| row.times.end - row.times.start),
         ]

@@ -7,7 +7,8 @@ use crate::losses::Loss;
 use crate::rows::{
     CallRow, CollectiveRow, CopyRow, InflationRow, KernelRow, MemoryRow, OpRow, StepRow,
 };
-use crate::system::{Counter, Stall, ThreadState};
+use crate::sites::{Site, SiteId};
+use crate::system::{Counter, Stall, Stay, ThreadState};
 
 macro_rules! tables {
     ($($name:ident: $row:ty,)*) => {
@@ -40,6 +41,7 @@ tables! {
     losses: (Loss, u64),
     devices: Device,
     inflation: InflationRow,
+    sites: (SiteId, Site),
     ops: OpRow,
     calls: CallRow,
     kernels: KernelRow,
@@ -48,6 +50,7 @@ tables! {
     collectives: CollectiveRow,
     states: ThreadState,
     stalls: Stall,
+    stays: Stay,
     samples: SampleRow,
     counters: Counter,
     steps: StepRow,

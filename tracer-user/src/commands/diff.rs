@@ -4,13 +4,14 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use tracer_capture::say;
 use tracer_report::GateOutcome;
 
 use super::exit::conclude;
-use super::input::open;
+use super::export::{Numbers, parse_steps};
+use super::input::open_steps;
 use super::units::parse_percent;
 
 const REGRESSION: u8 = 3;
@@ -21,6 +22,9 @@ pub struct Diff {
     a: PathBuf,
     /// What to compare with it
     b: PathBuf,
+    /// Compare only these steps of each: 10-15,20. Given twice, the first is for A and the second for B
+    #[arg(long, value_name = "RANGES", value_parser = parse_steps, allow_hyphen_values = true)]
+    steps: Vec<Numbers>,
     /// Exit with 3 if B's steps are more than this much slower, and noise does not explain it
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     fail_over: Option<f64>,
@@ -36,7 +40,13 @@ enum DiffFormat {
 }
 
 pub fn run(options: &Diff) -> Result<ExitCode> {
-    let (a, b) = (open(&options.a)?, open(&options.b)?);
+    let steps = &options.steps;
+    ensure!(
+        steps.len() <= 2,
+        "--steps is given more than twice: join the ranges of one side with commas"
+    );
+    let a = open_steps(&options.a, steps.first().map(Vec::as_slice))?;
+    let b = open_steps(&options.b, steps.last().map(Vec::as_slice))?;
     let diff = tracer_report::Diff::of((&a, &options.a), (&b, &options.b), options.fail_over)?;
     // A reader that closes the pipe early must not open the gate.
     let printed = conclude(print(&diff, options.format));

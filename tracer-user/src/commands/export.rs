@@ -18,7 +18,7 @@ use super::new_file::NewFile;
 use super::upload;
 
 /// Under these names, clap takes a list for one value.
-type Numbers = Vec<RangeInclusive<u32>>;
+pub type Numbers = Vec<RangeInclusive<u32>>;
 type Times = Vec<Range<i64>>;
 
 #[derive(Args)]
@@ -67,7 +67,7 @@ enum Time {
 #[derive(Clone)]
 pub struct Ranks(pub Option<Numbers>);
 
-fn parse_steps(text: &str) -> Result<Numbers, String> {
+pub fn parse_steps(text: &str) -> Result<Numbers, String> {
     windows::parse_numbers(text, "step number")
 }
 

@@ -1,7 +1,7 @@
 //! Opens what a command was given to read.
 
 use std::fs::Permissions;
-use std::ops::Deref;
+use std::ops::{Deref, RangeInclusive};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -84,13 +84,32 @@ pub fn open(path: &Path) -> Result<Input> {
     })
 }
 
-fn import_temporarily(path: &Path) -> Result<Input> {
+/// As [`open`], with only these steps if any are given.
+pub fn open_steps(path: &Path, steps: Option<&[RangeInclusive<u32>]>) -> Result<Input> {
+    let whole = open(path)?;
+    let Some(steps) = steps else {
+        return Ok(whole);
+    };
+    let folder = temporary_folder()?;
+    let trace = whole.excerpt(steps, folder.path());
+    Ok(Input {
+        trace: trace.with_context(|| format!("cannot use {path:?}"))?,
+        _temporary: Some(folder),
+    })
+}
+
+fn temporary_folder() -> Result<TempDir> {
     let folder = tempfile::Builder::new()
         .prefix("systrace-")
         .permissions(Permissions::from_mode(0o700))
         .tempdir()
         .context("cannot make a temporary folder to import into (set TMPDIR to another place)")?;
     sweeper::remove_if_interrupted(folder.path());
+    Ok(folder)
+}
+
+fn import_temporarily(path: &Path) -> Result<Input> {
+    let folder = temporary_folder()?;
     let trace = folder.path().join("trace");
     import(&[path.to_owned()], &trace)?;
     Ok(Input {

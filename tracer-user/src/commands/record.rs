@@ -50,7 +50,7 @@ pub struct Record {
     /// Add allocations and frees (uses the observer)
     #[arg(long)]
     pub memory: bool,
-    /// Add sampled Python and native stacks, and with them each operator's source line
+    /// Add sampled Python and native stacks, also of DataLoader workers
     #[arg(long)]
     pub stacks: bool,
     /// Leave out thread states, stalls and counters
@@ -77,6 +77,9 @@ pub struct Record {
     /// Keep only the latest part of the trace, such as 10m, and go on past --max-size
     #[arg(long, value_name = "TIME", value_parser = parse_duration, allow_hyphen_values = true)]
     pub keep: Option<Duration>,
+    /// With --keep, do not save the time around slow steps, hangs, crashes and SIGUSR1
+    #[arg(long, requires = "keep")]
+    pub no_save: bool,
     /// Time untraced steps for this long to measure inflation, or 0 not to [default: 0.3s to 3s]
     #[arg(long, value_name = "TIME", value_parser = parse_baseline, allow_hyphen_values = true)]
     pub baseline: Option<Duration>,
@@ -112,6 +115,7 @@ impl Record {
             step_on: self.step_on.clone(),
             max_bytes: self.max_size,
             keep: self.keep,
+            saves: self.keep.is_some() && !self.no_save,
             baseline: self.baseline,
             inject: !self.no_inject,
         };

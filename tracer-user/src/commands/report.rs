@@ -7,13 +7,17 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use tracer_capture::say;
 
-use super::input::open;
+use super::export::{Numbers, parse_steps};
+use super::input::open_steps;
 use super::new_file::NewFile;
 
 #[derive(Args)]
 pub struct Report {
     /// The trace's folder, or another profiler's file
     trace: PathBuf,
+    /// Report on only these steps: 10-15,20
+    #[arg(long, value_name = "RANGES", value_parser = parse_steps, allow_hyphen_values = true)]
+    steps: Option<Numbers>,
     #[arg(long, value_enum, default_value_t = ReportFormat::Table)]
     format: ReportFormat,
     /// Also write a web page with charts and sortable tables. The file must not exist
@@ -32,13 +36,14 @@ enum ReportFormat {
 pub fn run(
     Report {
         trace,
+        steps,
         format,
         html,
     }: &Report,
 ) -> Result<()> {
     let page = html.as_deref().map(|path| NewFile::check(path, "--html"));
     let page = page.transpose()?;
-    let report = tracer_report::Report::of(&*open(trace)?)?;
+    let report = tracer_report::Report::of(&*open_steps(trace, steps.as_deref())?)?;
 
     // The page comes first, as a closed pipe ends the command.
     if let Some(page) = page {

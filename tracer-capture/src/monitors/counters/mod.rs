@@ -58,6 +58,7 @@ impl Counters {
             record("cpu_cores", then_ns, cores);
         }
         record("resident_bytes", now_ns, resident as f64);
+        record("private_bytes", now_ns, self.job.private_bytes()? as f64);
         Some(())
     }
 

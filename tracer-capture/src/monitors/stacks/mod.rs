@@ -1,11 +1,11 @@
-//! Samples the Python and native stacks of a job's running threads.
+//! Samples the Python and native stacks of a job's running threads, and of its DataLoader workers.
 //!
 //! Naming a first frame in libtorch reads its whole symbol table, so a thread of its own does that.
 
 mod namer;
 mod native;
 mod program;
-mod python;
+mod workers;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -26,14 +26,12 @@ use tracer_store::system::{Sample, SystemEvent};
 use self::namer::Namer;
 use self::native::NativeNames;
 use self::program::Program;
-use self::python::PythonNames;
+use self::workers::Workers;
 use super::Monitor;
+use crate::python::{CUT, StackNamer, UNKNOWN};
 use crate::ring;
 use crate::source_log::SourceLog;
 
-/// Stands for the frames beyond those that could be followed.
-const CUT: &str = "[more frames]";
-const UNKNOWN: &str = "[unknown]";
 const POLL: Duration = Duration::from_millis(10);
 
 struct Stacks {
@@ -56,7 +54,7 @@ pub fn monitor(job: &Arc<Job>, log: &mut SourceLog) -> Option<Box<dyn Monitor>> 
 
 /// Starts the sampler on ourselves.
 pub fn try_out() -> Result<()> {
-    let (mut program, _) = Program::load(bytemuck::Zeroable::zeroed())?;
+    let (mut program, ..) = Program::load(bytemuck::Zeroable::zeroed())?;
     program.start(&Job::open(std::process::id())?).map(drop)
 }
 
@@ -68,7 +66,7 @@ impl Stacks {
             Ok(Objects { memory, layout })
         });
         let walk = python.iter().flatten().next().map(|it| it.layout.walk);
-        let (program, ring) = Program::load(Settings {
+        let (program, ring, children) = Program::load(Settings {
             namespace_device: namespace.device,
             namespace_inode: namespace.inode,
             python: walk.unwrap_or_default(),
@@ -79,9 +77,16 @@ impl Stacks {
         });
         let memory = Memory::open(job)?;
         let ((running, stopped), (out, samples)) = (channel(), channel());
+        let parent = Arc::clone(job);
         thread::spawn(move || {
-            let (python, native) = (python.map(PythonNames::new), NativeNames::new(pid, memory));
-            name_samples(ring, Namer::new(clock, python, native), &stopped, &out);
+            let (python, native) = (python.map(StackNamer::new), NativeNames::new(pid, memory));
+            let workers = Workers::new(parent, namespace.pid, children);
+            name_samples(
+                ring,
+                Namer::new(clock, (python, native), workers),
+                &stopped,
+                &out,
+            );
         });
         Ok(Self {
             job: Arc::clone(job),

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
 use anyhow::{Context, Result, anyhow, bail};
-use aya::maps::{Array, MapData, RingBuf};
+use aya::maps::{Array, HashMap, MapData, RingBuf};
 use aya::programs::{PerfEvent, ProgramFd};
 use aya::{Ebpf, EbpfLoader};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -21,24 +21,25 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/st
 pub const PERIOD_NS: i64 = 4_003_000;
 
 type SettingsWords = [u64; size_of::<Settings>() / 8];
+/// With the ring of samples, and the map of descendants.
+type Loaded = (Program, RingBuf<MapData>, HashMap<MapData, u32, u64>);
 
 pub struct Program {
     sampler: ProgramFd,
     dropped: Array<MapData, u64>,
-    /// One for each thread that there was. Later threads inherit them.
+    /// One for each thread that there was. Later threads and processes inherit them.
     clocks: Vec<Counter>,
 }
 
 impl Program {
-    /// Also gives the ring of samples.
-    pub fn load(settings: Settings) -> Result<(Self, RingBuf<MapData>)> {
+    pub fn load(settings: Settings) -> Result<Loaded> {
         Self::try_load(settings).map_err(|error| match ring::lacks_rights(&error) {
             true => anyhow!(NEEDS_ROOT),
             false => anyhow!("the kernel refused the sampler: {}", ring::reason(&error)),
         })
     }
 
-    fn try_load(settings: Settings) -> Result<(Self, RingBuf<MapData>)> {
+    fn try_load(settings: Settings) -> Result<Loaded> {
         let mut ebpf = EbpfLoader::new().btf(None).load(OBJECT)?;
         let sampler = load(&mut ebpf, "stacks_sample");
         let sampler = sampler.or_else(|_| load(&mut ebpf, "stacks_sample_without_btf"))?;
@@ -50,7 +51,8 @@ impl Program {
             dropped: take("STACKS_DROPPED")?.try_into()?,
             clocks: Vec::new(),
         };
-        Ok((program, take("STACKS_RECORDS")?.try_into()?))
+        let children = take("STACKS_CHILDREN")?.try_into()?;
+        Ok((program, take("STACKS_RECORDS")?.try_into()?, children))
     }
 
     /// Returns whether every thread is sure to have a clock. One that starts meanwhile may or may
@@ -63,6 +65,7 @@ impl Program {
         }
         for _ in 0..5 {
             self.stop();
+            let older = job.descendants();
             let threads: Vec<i32> = job.threads().map(|it| it.tid).collect();
             for &tid in &threads {
                 match self.clock(tid) {
@@ -75,6 +78,11 @@ impl Program {
                 }
             }
             if job.threads().all(|it| threads.contains(&it.tid)) {
+                // A worker fetches on its first thread. One that has ended meanwhile gets no clock.
+                let clocks = older
+                    .iter()
+                    .filter_map(|it| self.clock(it.pid() as i32).ok());
+                self.clocks.extend(Vec::from_iter(clocks));
                 return Ok(true);
             }
         }
@@ -95,7 +103,6 @@ impl Program {
             .sample_period(PERIOD_NS as u64)
             .exclude_kernel(false)
             .inherit(true)
-            .inherit_thread(true)
             .build()?;
         clock.set_bpf(self.sampler.as_fd().as_raw_fd())?;
         clock.enable()?;

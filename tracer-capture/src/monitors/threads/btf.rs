@@ -30,6 +30,7 @@ pub fn kernel_layout(btf: &[u8]) -> Result<KernelLayout> {
     Ok(KernelLayout {
         task_state: bytes("task_struct", "__state")?,
         task_flags: bytes("task_struct", "flags")?,
+        task_exit_code: bytes("task_struct", "exit_code")?,
         task_pid: bytes("task_struct", "pid")?,
         task_tgid: bytes("task_struct", "tgid")?,
         task_group_leader: bytes("task_struct", "group_leader")?,

@@ -2,17 +2,20 @@
 
 mod btf;
 mod program;
+mod stays;
 mod tracker;
 
 use std::sync::Arc;
 
 use anyhow::Result;
+use tracer_common::threads::Record;
 use tracer_process::job::{Job, Namespace};
 use tracer_process::python::Interpreter;
 use tracer_store::Source;
 use tracer_store::losses::Loss;
 
 use self::program::Program;
+use self::stays::Stays;
 use self::tracker::Tracker;
 use super::Monitor;
 use crate::ring;
@@ -29,6 +32,7 @@ struct Threads {
     namespace: Namespace,
     program: Program,
     tracker: Tracker,
+    stays: Stays,
     sources: Vec<Source>,
     is_on: bool,
     flushed_ns: i64,
@@ -59,6 +63,7 @@ pub fn monitor(job: &Arc<Job>, log: &mut SourceLog) -> Option<Box<dyn Monitor>> 
         namespace,
         program,
         tracker: Tracker::new(namespace.pid),
+        stays: Stays::default(),
         sources,
         is_on: false,
         flushed_ns: 0,
@@ -117,6 +122,9 @@ impl Threads {
                 self.tracker.forget(self.latest_ns, out);
                 log.missed(&self.sources, self.latest_ns..time_ns);
             }
+            if record.kind == Record::EXITS && record.tid == self.namespace.pid {
+                log.exit.wait_status = Some(record.call.into());
+            }
             let out = &mut |event| log.recorder.system(event);
             self.tracker.feed(&record, time_ns, out);
             self.latest_ns = time_ns;
@@ -155,7 +163,12 @@ impl Monitor for Threads {
 
     fn poll(&mut self, log: &mut SourceLog) {
         let whole_ns = log.clock.now() - LATENESS_NS;
-        if self.is_on && self.drain(RECORDS_A_POLL, log) && whole_ns - self.flushed_ns >= FLUSH_NS {
+        if !self.is_on || !self.drain(RECORDS_A_POLL, log) {
+            return;
+        }
+        let job = log.has_started(Source::Stacks).then_some(&*self.job);
+        self.stays.look(&mut self.tracker, job, log);
+        if whole_ns - self.flushed_ns >= FLUSH_NS {
             self.flushed_ns = whole_ns;
             let out = &mut |event| log.recorder.system(event);
             self.tracker.flush(whole_ns, out);

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use tracer_common::threads::{Record, name_of};
 use tracer_store::event::Tid;
-use tracer_store::system::{Stall, StallCause, State, SystemEvent, Thread, ThreadState};
+use tracer_store::sites::SiteId;
+use tracer_store::system::{
+    Basis, Stall, StallCause, State, Stay, SystemEvent, Thread, ThreadState,
+};
 
 /// Waking an idle core takes up to this long, which is no wait for a core, and counts as sleep.
 const WAKING_NS: i64 = 200_000;
@@ -22,6 +25,8 @@ struct Tracked {
     /// When it was woken, if it has not run since.
     woken_ns: Option<i64>,
     awaits_gil: bool,
+    /// If its stack has been read in this sleep: when, and what that showed.
+    asleep_at: Option<(i64, Option<SiteId>)>,
 }
 
 pub struct Tracker {
@@ -71,12 +76,15 @@ impl Tracker {
                     tracked.woken_ns.take_if(|ns| time_ns - *ns <= WAKING_NS);
                 }
                 tracked.state.get_or_insert(State::Preempted);
+                // It had woken by the time that its stack was read.
+                tracked.asleep_at.take_if(|it| it.0 > time_ns);
                 tracked.cut(time_ns, out);
+                tracked.asleep_at = None;
                 (tracked.state, tracked.awaits_gil) = (Some(State::Running), false);
             }
             kind => {
                 (tracked.state, tracked.woken_ns) = (Some(State::Running), None);
-                tracked.awaits_gil = false;
+                (tracked.awaits_gil, tracked.asleep_at) = (false, None);
                 tracked.cut(time_ns, out);
                 tracked.awaits_gil = kind == Record::AWAITS_GIL;
                 tracked.state = Some(match kind {
@@ -89,6 +97,27 @@ impl Tracker {
                 }
             }
         }
+    }
+
+    /// The threads that sleep at a place which has not been looked up.
+    pub fn unplaced_sleepers(&self) -> impl Iterator<Item = Thread> {
+        let sleepers = self
+            .threads
+            .values()
+            .filter(|it| it.is_asleep() && it.asleep_at.is_none());
+        sleepers.map(|it| it.thread)
+    }
+
+    /// `read_ns` is when the reading of its stack had ended.
+    pub fn sleeps_at(&mut self, tid: Tid, site: Option<SiteId>, read_ns: i64) {
+        if let Some(tracked) = self.threads.get_mut(&tid.0) {
+            tracked.asleep_at = Some((read_ns, site));
+        }
+    }
+
+    /// `None` for a thread that is not known.
+    pub fn is_asleep(&self, tid: Tid) -> Option<bool> {
+        self.threads.get(&tid.0).map(Tracked::is_asleep)
     }
 
     /// Hands over all that lies before `time_ns`, as every record before it has come.
@@ -123,11 +152,19 @@ impl Tracker {
             since_ns: time_ns,
             woken_ns: None,
             awaits_gil: false,
+            asleep_at: None,
         })
     }
 }
 
 impl Tracked {
+    fn is_asleep(&self) -> bool {
+        matches!(
+            self.state.or(self.presumed),
+            Some(State::Sleeping | State::Io)
+        )
+    }
+
     fn rename(&mut self, padded: &[u8]) {
         let name = padded.split(|&byte| byte == 0).next().unwrap_or_default();
         if !name.is_empty() && self.name.as_deref().map(str::as_bytes) != Some(name) {
@@ -157,6 +194,16 @@ impl Tracked {
             return;
         }
         let times = std::mem::replace(&mut self.since_ns, end_ns)..end_ns;
+        if self.is_asleep()
+            && let Some((_, Some(site))) = self.asleep_at
+        {
+            out(SystemEvent::Stay(Stay {
+                thread: self.thread,
+                site,
+                basis: Basis::Asleep,
+                times: times.clone(),
+            }));
+        }
         if let Some(state) = self.state.or(self.presumed) {
             out(SystemEvent::State(ThreadState {
                 thread: self.thread,

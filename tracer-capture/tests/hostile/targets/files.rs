@@ -92,7 +92,13 @@ pub fn python(bytes: &[u8]) -> usize {
     };
     let objects = Objects { memory, layout };
     let line = objects.code(&frame).map(|code| objects.line(&code, &frame));
-    usize::from(line.is_some()) + usize::from(objects.type_name(name).is_some())
+    let stacks = objects
+        .threads()
+        .into_iter()
+        .filter_map(|it| objects.stack(it.1));
+    let found =
+        stacks.count() + objects.items(name).len() + objects.attribute(name, "d").iter().count();
+    found + usize::from(line.is_some()) + usize::from(objects.type_name(name).is_some())
 }
 
 pub fn text(bytes: &[u8]) -> usize {

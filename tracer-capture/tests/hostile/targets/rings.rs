@@ -4,7 +4,9 @@ use tracer_capture::sidecar::chunks::Records;
 use tracer_capture::sidecar::decode::Decoder;
 use tracer_capture::sidecar::observed::{Decoding, Observed, Spans};
 use tracer_common::sidecar::ops::{Head, kind};
+use tracer_join::Whereabouts;
 use tracer_store::event::{DeviceEvent, Tid};
+use tracer_store::sites::SiteId;
 
 use super::{Bytes, Pipeline};
 
@@ -53,17 +55,25 @@ pub fn device_ring(bytes: &[u8]) -> usize {
     pipeline.count_rows()
 }
 
+fn somewhere(key: u64) -> Option<Whereabouts> {
+    let site = SiteId((key as u32).try_into().ok()?);
+    Some(Whereabouts {
+        site,
+        has_layer: key & 2 != 0,
+    })
+}
+
 pub fn observer_ring(bytes: &[u8]) -> usize {
     let (mut bytes, mut pipeline) = (Bytes(bytes), Pipeline::new());
     let (mut spans, mut seen) = (Spans::default(), Vec::new());
     spans.has_inputs = true;
     while !bytes.is_empty() {
-        let (kind, tid) = (bytes.byte() % 16, Tid(u32::from(bytes.byte() % 3)));
+        let (kind, tid) = (bytes.byte() % 20, Tid(u32::from(bytes.byte() % 3)));
         let mut body = Vec::new();
         if !matches!(kind, kind::ENTER | kind::EXIT | kind::THROWN | kind::PASS) {
             body.push(bytes.word());
         }
-        if (kind::STUB_NAME..=kind::ANNOTATION).contains(&kind) || kind == kind::ENTER_AS {
+        if (kind::STUB_NAME..=kind::ANNOTATION).contains(&kind) || kind == kind::EVALUATE {
             body.extend(name(&mut bytes));
         }
         for _ in 0..(bytes.byte() % 32).saturating_sub(16) {
@@ -86,8 +96,17 @@ pub fn observer_ring(bytes: &[u8]) -> usize {
             match observed {
                 Observed::Event(event) | Observed::Backward(event) => join.host(event, names),
                 Observed::Inputs { tid, token, inputs } => join.inputs(tid, token, &inputs, names),
-                Observed::Allocation(allocation) => join.allocation(allocation),
-                Observed::Pass { .. } => {}
+                Observed::Allocation(allocation, _) => join.allocation(allocation),
+                Observed::Source {
+                    tid,
+                    time_ns,
+                    event,
+                } => {
+                    if let Some(event) = event.resolve(somewhere) {
+                        join.source(tid, time_ns, event);
+                    }
+                }
+                Observed::Pass { .. } | Observed::OutOfMemory(..) | Observed::Stack { .. } => {}
             }
         }
         pipeline.wait(bytes.byte());

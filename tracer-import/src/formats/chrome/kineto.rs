@@ -102,6 +102,13 @@ impl Reader {
         let args = &span.event.args;
         let mut host = self.host_span(span, kind, name);
         host.id = external_id(args);
+        if self.tracks.is_export {
+            let is_backward = args.in_backward.is_present();
+            host.set_provenance(args.site.integer(), args.forward.integer(), is_backward);
+        } else if let Some(sequence) = args.sequence.integer().filter(|&it| it >= 0) {
+            let has_forward = args.forward_thread.integer().map(|it| it > 0);
+            host.set_sequence(sequence, has_forward.unwrap_or(kind == SpanKind::Autograd));
+        }
         if args.dims.is_present() || args.types.is_present() || args.flops.is_present() {
             host.inputs = self.inputs(args, name);
         }

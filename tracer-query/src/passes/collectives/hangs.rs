@@ -8,6 +8,8 @@ use tracer_store::Table;
 
 use super::attendances::{self, Member};
 use crate::parts::{Snapshot, known};
+use crate::passes::code::sites::Sites;
+use crate::passes::code::timeline::scan_stays;
 use crate::passes::pace::Paces;
 use crate::passes::pass::JointPass;
 use crate::passes::rank::Rank;
@@ -22,7 +24,7 @@ const LEAST_STEPS: i64 = 3;
 ///
 /// - `state` is that of its first thread meanwhile, or `gone` if it or its capture had ended.
 /// - `op` is the innermost span that is open.
-/// - `source_line`, with `--stacks`, is where it runs.
+/// - `source_line` is where that thread is.
 pub(in crate::passes) static HANGS: JointPass = JointPass {
     makes: &[Layout::view(
         "hangs",
@@ -177,7 +179,7 @@ fn tail(trace: &Snapshot, rank: &Rank, member: &Member) -> Result<Tail> {
     })
 }
 
-/// The state of a rank's first thread while others are `stuck`, the op that is open, and its sampled line.
+/// The state of a rank's first thread while others are `stuck`, the op that is open, and its line.
 fn whereabouts(
     trace: &Snapshot,
     member: &Member,
@@ -193,7 +195,8 @@ fn whereabouts(
     let tables = [
         (Table::ThreadStates, "start_ns"),
         (Table::Ops, "start_ns"),
-        (Table::Samples, "time_ns"),
+        (Table::Stays, "start_ns"),
+        (Table::Sites, "id"),
     ];
     let rank = Rank::one(trace, member.rank, &tables)?;
     let (mut states, mut ops, mut lines) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
@@ -218,10 +221,15 @@ fn whereabouts(
             ops.insert(names.get(row).to_owned(), starts.value(row));
         }
     })?;
-    rank.scan(Table::Samples, &["time_ns", "source_line"], |it| {
-        let (times, places) = (it.integers("time_ns"), it.text("source_line"));
-        for row in (0..it.len()).filter(|&row| times.value(row) > since_ns && places.has(row)) {
-            *lines.entry(places.get(row).to_owned()).or_default() += 1;
+    let sites = Sites::read(&rank)?;
+    scan_stays(&rank, &sites, |tid, times, site, _| {
+        if let Some(line) = sites
+            .get(site)
+            .line
+            .as_deref()
+            .filter(|_| tid == member.pid && times.end > since_ns)
+        {
+            *lines.entry(line.to_owned()).or_default() += times.end - times.start.max(since_ns);
         }
     })?;
     let greatest =

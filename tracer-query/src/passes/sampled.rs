@@ -1,14 +1,14 @@
 //! Gives ops and calls a likely Python stack, from the samples that fell in them.
 //!
-//! A *site* is an outermost op, or a call that is in none. Most are too short to be sampled, but
-//! steps repeat: sites are at the same *place* if their threads reached them, in their steps,
-//! through the same names. A site without samples takes what was sampled at its place.
+//! A *root* is an outermost op, or a call that is in none. Most are too short to be sampled, but
+//! steps repeat: roots are at the same *place* if their threads reached them, in their steps,
+//! through the same names. A root without samples takes what was sampled at its place.
 
 use std::hash::BuildHasher;
 
 use anyhow::Result;
 use datafusion::arrow::array::{Int64Array, RecordBatch};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use tracer_store::Table;
 use tracer_store::event::BACKWARD;
 
@@ -36,14 +36,15 @@ pub(super) static PASS: Pass = Pass {
 };
 
 fn run(rank: &Rank, _: &Paces) -> Result<Vec<RecordBatch>> {
-    let (sites, mut rows) = (Sites::read(rank)?, Rows::new(&PASS.makes[0]));
-    let mut ids: Vec<_> = sites.of_row.keys().copied().collect();
+    let (sampled, mut rows) = (Sampled::read(rank)?, Rows::new(&PASS.makes[0]));
+    let mut ids: Vec<_> = sampled.of_row.keys().copied().collect();
+    ids.retain(|id| !sampled.exact.contains(&sampled.of_row[id]));
     ids.sort_unstable();
     for (id, likely) in ids
         .into_iter()
-        .filter_map(|id| Some((id, sites.likely(id)?)))
+        .filter_map(|id| Some((id, sampled.likely(id)?)))
     {
-        let text = |name| Some(sites.names.text(name)).filter(|it| !it.is_empty());
+        let text = |name| Some(sampled.names.text(name)).filter(|it| !it.is_empty());
         rows.integers([id, likely.samples.into()])
             .text(if likely.is_own {
                 "sampled"
@@ -73,13 +74,15 @@ struct Likely {
 }
 
 #[derive(Default)]
-pub(super) struct Sites {
+pub(super) struct Sampled {
     names: Names,
-    /// By the id of an op or a call: the site that it is, or is in.
+    /// By the id of an op or a call: the root that it is, or is in.
     of_row: FxHashMap<i64, u32>,
-    /// Each site's place, and what its own samples say.
-    sites: Vec<(u64, Option<Likely>)>,
+    /// Each root's place, and what its own samples say.
+    roots: Vec<(u64, Option<Likely>)>,
     places: FxHashMap<u64, Likely>,
+    /// The roots that have a site, and so need no guess.
+    exact: FxHashSet<u32>,
 }
 
 #[derive(Default)]
@@ -88,11 +91,11 @@ struct Thread {
     samples: Vec<(i64, Location)>,
     step: Option<i64>,
     place: u64,
-    /// The latest site, and its end.
+    /// The latest root, and its end.
     open: Option<(u32, i64)>,
 }
 
-impl Sites {
+impl Sampled {
     pub(super) fn read(rank: &Rank) -> Result<Self> {
         let mut all = Self::default();
         let mut threads = all.read_samples(rank)?;
@@ -110,16 +113,17 @@ impl Sites {
             let mut around = around.filter(|&(_, end)| end > times.start);
             let is_autograds = thread.samples.is_empty();
             let outer = around.find(|&it| is_autograds || Some(it) == thread.open);
-            if let Some((site, _)) = outer {
-                all.of_row.insert(id, site);
+            if let Some((root, _)) = outer {
+                all.of_row.insert(id, root);
             } else if !matches!(rows.kinds.get(row), "annotation" | "python") {
-                let (name, site) = (rows.names.get(row), all.sites.len() as u32);
+                let (name, root) = (rows.names.get(row), all.roots.len() as u32);
                 let place = thread.go_on(tid, known(&rows.steps, row), name);
                 let mut own = thread.sampled_during(&times);
                 votes.entry(place).or_default().extend(&own);
-                all.sites.push((place, commonest(&mut own, true)));
-                all.of_row.insert(id, site);
-                thread.open = Some((site, times.end));
+                all.roots.push((place, commonest(&mut own, true)));
+                all.of_row.insert(id, root);
+                all.exact.extend(known(&rows.sites, row).map(|_| root));
+                thread.open = Some((root, times.end));
                 backward = if name == BACKWARD {
                     thread.open
                 } else {
@@ -139,7 +143,7 @@ impl Sites {
     }
 
     fn likely(&self, id: i64) -> Option<Likely> {
-        let (place, own) = self.sites[*self.of_row.get(&id)? as usize];
+        let (place, own) = self.roots[*self.of_row.get(&id)? as usize];
         own.or_else(|| self.places.get(&place).copied())
     }
 
@@ -172,7 +176,7 @@ impl Sites {
 }
 
 impl Thread {
-    /// The place of the next site. Outside steps, no place comes twice.
+    /// The place of the next root. Outside steps, no place comes twice.
     fn go_on(&mut self, tid: i64, step: Option<i64>, name: &str) -> u64 {
         if std::mem::replace(&mut self.step, step) != step && step.is_some() {
             self.place = 0;
@@ -215,6 +219,7 @@ pub(super) struct HostRows {
     pub(super) steps: Int64Array,
     pub(super) kinds: Text,
     pub(super) names: Text,
+    sites: Int64Array,
     starts: Int64Array,
     durations: Int64Array,
 }
@@ -229,7 +234,9 @@ impl HostRows {
 }
 
 impl Decode for HostRows {
-    const COLUMNS: &[&str] = &["id", "tid", "step", "kind", "name", "start_ns", "dur_ns"];
+    const COLUMNS: &[&str] = &[
+        "id", "tid", "step", "kind", "name", "start_ns", "dur_ns", "site_id",
+    ];
 
     fn decode(columns: &Columns) -> Self {
         Self {
@@ -239,6 +246,7 @@ impl Decode for HostRows {
             steps: columns.integers("step"),
             kinds: columns.text("kind"),
             names: columns.text("name"),
+            sites: columns.integers("site_id"),
             starts: columns.integers("start_ns"),
             durations: columns.integers("dur_ns"),
         }

@@ -1,0 +1,134 @@
+//! The job's Python stacks as the trace's sites, whether the sidecar sends them or we read them.
+
+mod layers;
+mod namer;
+mod process;
+
+use rustc_hash::FxHashMap;
+use tracer_common::stacks::{PythonFrame, PythonLayout};
+use tracer_join::{Recorder, Whereabouts};
+use tracer_process::job::Job;
+use tracer_store::sites::{Activity, Site, SiteId};
+use tracer_store::system::Thread;
+
+pub use self::namer::{CUT, StackNamer, UNKNOWN};
+use self::process::Process;
+
+/// With this many keys, the sidecar is asked to start again.
+const MAX_KEYS: usize = 1 << 16;
+const MAX_CHILDREN: usize = 256;
+const RETRY_NS: i64 = 100_000_000;
+/// A process that shows no Python by then has none.
+const MAX_TRIES: u32 = 50;
+
+#[derive(Default)]
+pub struct Sites {
+    job: Option<Process>,
+    tries: u32,
+    tried_ns: i64,
+    /// What the sidecar has yet to be told.
+    news: Option<PythonLayout>,
+    /// The sidecar's keys since it was last told, and from before that.
+    keys: [FxHashMap<u64, Whereabouts>; 2],
+    /// By pid, and when one was last looked for.
+    children: FxHashMap<u32, Option<Process>>,
+    searched_ns: i64,
+}
+
+impl Sites {
+    /// Looks for the job's interpreter. To be repeated.
+    pub fn prepare(&mut self, job: &Job, now_ns: i64) {
+        if now_ns - self.tried_ns < RETRY_NS {
+            return;
+        }
+        self.tried_ns = now_ns;
+        let is_stale = match &mut self.job {
+            Some(job) => job.namer.take_renamed() || self.keys[0].len() >= MAX_KEYS,
+            None if self.tries < MAX_TRIES => {
+                self.tries += 1;
+                let found = StackNamer::of(job).ok().flatten();
+                self.job = found
+                    .filter(|it| it.objects.proves_layout())
+                    .map(Process::new);
+                true
+            }
+            None => false,
+        };
+        if let Some(Process { namer, .. }) = self.job.as_ref().filter(|_| is_stale) {
+            self.news = Some(namer.objects.layout.walk);
+            self.keys[1] = std::mem::take(&mut self.keys[0]);
+        }
+    }
+
+    /// Telling the sidecar the layout has it describe its stacks anew.
+    pub fn take_news(&mut self) -> Option<PythonLayout> {
+        self.news.take()
+    }
+
+    /// `frames` come outermost first.
+    pub fn define(
+        &mut self,
+        key: u64,
+        frames: &[PythonFrame],
+        is_cut: bool,
+        recorder: &mut Recorder,
+    ) {
+        if !self.keys[0].contains_key(&key)
+            && self.keys[0].len() < 2 * MAX_KEYS
+            && let Some(job) = &mut self.job
+            && let Some(found) = store(job.namer.site(frames, is_cut, false), recorder)
+        {
+            self.keys[0].insert(key, found);
+        }
+    }
+
+    #[inline]
+    pub fn get(&self, key: u64) -> Option<Whereabouts> {
+        self.keys.iter().find_map(|it| it.get(&key)).copied()
+    }
+
+    /// Whether a thread is known to run Python. A descendant's are known only if `job` is given.
+    pub fn knows(&mut self, Thread { child, tid }: Thread, job: Option<&Job>, now_ns: i64) -> bool {
+        if let Some((pid, job)) = child.zip(job)
+            && self.job.is_some()
+            && !self.children.contains_key(&pid)
+            && now_ns - self.searched_ns >= RETRY_NS
+        {
+            if self.children.len() >= MAX_CHILDREN {
+                self.children.clear();
+            }
+            self.searched_ns = now_ns;
+            self.children
+                .insert(pid, StackNamer::of_descendant(job, pid).map(Process::new));
+        }
+        self.process(child).is_some_and(|it| it.knows(tid, now_ns))
+    }
+
+    /// Where a thread that it [knows](Self::knows) is just now. Of descendants, only the workers
+    /// of a DataLoader are of interest.
+    pub fn read(
+        &mut self,
+        Thread { child, tid }: Thread,
+        recorder: &mut Recorder,
+    ) -> Option<SiteId> {
+        let process = self.process(child)?;
+        let frames = process.stack(tid)?;
+        let site = process.namer.site(&frames, false, false);
+        let is_wanted = child.is_none() || site.activity == Some(Activity::Input);
+        store(Some(site).filter(|_| is_wanted)?, recorder).map(|it| it.site)
+    }
+
+    fn process(&mut self, child: Option<u32>) -> Option<&mut Process> {
+        match child {
+            Some(pid) => self.children.get_mut(&pid)?.as_mut(),
+            None => self.job.as_mut(),
+        }
+    }
+}
+
+fn store(site: Site, recorder: &mut Recorder) -> Option<Whereabouts> {
+    let has_layer = !site.layers.is_empty();
+    site.source_line.as_ref()?;
+    let site = recorder.site(site)?;
+    Some(Whereabouts { site, has_layer })
+}

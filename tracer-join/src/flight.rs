@@ -1,0 +1,204 @@
+//! The flight recorder's triggers: which stretches of a `--keep` capture are saved, and when.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use tracer_store::StepRow;
+
+use crate::time::SECOND;
+
+/// A slow step is judged against this many before it, and against no fewer than the second.
+const HISTORY: usize = 200;
+const LEAST_HISTORY: usize = 10;
+const LEAST_EXCESS_NS: i64 = 20_000_000;
+/// A job hangs when it has done nothing for this long, and for ten usual steps.
+const HANG_NS: i64 = 10 * SECOND;
+/// How much is saved of the time before.
+const LEAD_NS: i64 = 5 * SECOND;
+/// Rows reach the disk within this long.
+const LATENESS_NS: i64 = 3 * SECOND / 2;
+/// How much is saved, at least, of the time after a slow step.
+const TRAIL_NS: i64 = SECOND / 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trigger {
+    SlowStep(u32),
+    /// After this step.
+    Hang(u32),
+    /// The user's, counted from 1.
+    Signal(u64),
+    Death,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Incident {
+    pub trigger: Trigger,
+    pub times: Range<i64>,
+    /// How much it is worth keeping.
+    pub weight: i64,
+}
+
+#[derive(Default)]
+pub struct Flight {
+    durations: VecDeque<i64>,
+    /// The latest that has been judged.
+    last: Option<StepRow>,
+    /// How many rows the job had made when that last changed, and the time.
+    activity: (u64, i64),
+    has_hung: bool,
+    waiting: Vec<Incident>,
+}
+
+impl Flight {
+    /// `steps` are the latest, and may have been seen before. `rows` counts all that the job did.
+    pub fn watch(&mut self, steps: &VecDeque<StepRow>, rows: u64, now_ns: i64) {
+        let seen = |it: &StepRow| self.last.is_some_and(|last| it.start_ns <= last.start_ns);
+        let mut limit_ns = None;
+        for step in steps.range(steps.partition_point(seen)..) {
+            // A limit serves for a while, as steps may come by the thousand.
+            if limit_ns.is_none() || step.step.is_multiple_of(64) {
+                limit_ns = self.usual().map(|it| it.1);
+            }
+            if limit_ns.is_some_and(|it| step.dur_ns > it) {
+                self.slow(step);
+            }
+            if self.durations.len() == HISTORY {
+                self.durations.pop_front();
+            }
+            self.durations.push_back(step.dur_ns);
+            (self.last, self.has_hung) = (Some(*step), false);
+        }
+        if rows != self.activity.0 {
+            self.activity = (rows, now_ns);
+        }
+        let (since_ns, usual_ns) = (self.activity.1, self.usual().map_or(0, |it| it.0));
+        if let Some(last) = self.last.filter(|_| !self.has_hung)
+            && now_ns - since_ns >= HANG_NS.max(10 * usual_ns)
+        {
+            self.has_hung = true;
+            let times = since_ns - LEAD_NS..now_ns - LATENESS_NS;
+            self.add(Trigger::Hang(last.step), times, now_ns - since_ns);
+        }
+    }
+
+    /// For what comes from outside, and is always worth keeping.
+    pub fn trigger(&mut self, trigger: Trigger, now_ns: i64) {
+        self.add(trigger, now_ns - 2 * LEAD_NS..now_ns, i64::MAX);
+    }
+
+    /// The time from which rows may yet be saved.
+    pub fn needs_from_ns(&self) -> Option<i64> {
+        let waiting = self.waiting.iter().map(|it| it.times.start);
+        let is_recent =
+            |it: &StepRow| !self.has_hung && self.activity.1 - it.start_ns < 60 * SECOND;
+        waiting
+            .chain(self.last.filter(is_recent).map(|it| it.start_ns))
+            .min()
+    }
+
+    /// Those whose rows are on disk, given that it has just been written at `now_ns`.
+    pub fn take_due(&mut self, now_ns: i64) -> Vec<Incident> {
+        let whole_ns = now_ns - LATENESS_NS;
+        let due = self.waiting.extract_if(.., |it| it.times.end <= whole_ns);
+        let extend = |it: Incident| Incident {
+            times: it.times.start..whole_ns,
+            ..it
+        };
+        due.map(extend).collect()
+    }
+
+    /// The median step, and the time from which one is slow.
+    fn usual(&self) -> Option<(i64, i64)> {
+        let mut sorted = Vec::from(self.durations.clone());
+        sorted.sort_unstable();
+        let [low, median, high] = [1, 2, 3].map(|it| sorted.get(it * sorted.len() / 4).copied());
+        let (median, spread) = (median?, high? - low?);
+        let excess = LEAST_EXCESS_NS.max(median / 2).max(6 * spread);
+        (sorted.len() >= LEAST_HISTORY).then_some((median, median + excess))
+    }
+
+    /// Slow steps that come close together share a window, which is named after the slowest.
+    fn slow(&mut self, step: &StepRow) {
+        let (trigger, end_ns) = (Trigger::SlowStep(step.step), step.start_ns + step.dur_ns);
+        let is_slow = |it: &&mut Incident| matches!(it.trigger, Trigger::SlowStep(_));
+        match self.waiting.iter_mut().find(is_slow) {
+            Some(it) if it.weight < step.dur_ns => {
+                (it.trigger, it.weight, it.times.end) = (trigger, step.dur_ns, end_ns + TRAIL_NS);
+            }
+            Some(_) => {}
+            None => self.add(
+                trigger,
+                step.start_ns - LEAD_NS..end_ns + TRAIL_NS,
+                step.dur_ns,
+            ),
+        }
+    }
+
+    fn add(&mut self, trigger: Trigger, times: Range<i64>, weight: i64) {
+        self.waiting.push(Incident {
+            trigger,
+            times,
+            weight,
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tracer_store::rows::StepSource;
+
+    use super::*;
+
+    const MS: i64 = 1_000_000;
+
+    /// Looks every 2 s, as the recorder does, until `end_ns`.
+    fn incidents(durations: impl IntoIterator<Item = i64>, end_ns: i64) -> Vec<Incident> {
+        let mut start_ns = 0;
+        let steps = (0..).zip(durations).map(|(step, dur_ns)| {
+            start_ns += dur_ns;
+            StepRow {
+                step,
+                start_ns: start_ns - dur_ns,
+                dur_ns,
+                probed: true,
+                source: StepSource::Optimizer,
+                microbatches: None,
+            }
+        });
+        let steps: Vec<_> = steps.collect();
+        let (mut flight, mut found) = (Flight::default(), Vec::new());
+        for now_ns in (0..end_ns).step_by(2 * SECOND as usize) {
+            let ended = steps.iter().filter(|it| it.start_ns + it.dur_ns <= now_ns);
+            let ended: VecDeque<_> = ended.copied().collect();
+            flight.watch(&ended, ended.len() as u64, now_ns);
+            found.extend(flight.take_due(now_ns));
+        }
+        found
+    }
+
+    #[test]
+    fn one_stall_in_500_noisy_steps_is_the_only_incident() {
+        for seed in 0..50 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let slow = random.u32(20..400);
+            let duration = |step| random.i64(30 * MS..45 * MS) + i64::from(step == slow) * 150 * MS;
+            let found = incidents((0..500).map(duration), 22 * SECOND);
+            let triggers: Vec<_> = found.iter().map(|it| it.trigger).collect();
+            assert_eq!(triggers, [Trigger::SlowStep(slow)], "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn a_hang_is_saved_once_with_the_steps_before_it() {
+        let [hang] = &incidents([50 * MS; 200], 100 * SECOND)[..] else {
+            panic!("there is not one incident");
+        };
+        assert_eq!(hang.trigger, Trigger::Hang(199));
+        assert!(hang.times.start < 9 * SECOND && hang.times.end > 18 * SECOND);
+    }
+
+    #[test]
+    fn long_steps_are_no_hang() {
+        assert_eq!(incidents([5 * SECOND; 20], 130 * SECOND), []);
+    }
+}
