@@ -25,9 +25,9 @@ from torch.profiler import ProfilerActivity, profile
 from bench import plain_cupti
 from jobs import commands
 
-# Warming up ends with whichever comes first.
 # However busy the machine is, a stretch of training holds whole steps.
 LEAST_STEPS = 4
+# Warming up ends with whichever comes first.
 WARM_UP_STEPS, WARM_UP_CPU_SECONDS = 30, 2
 
 
@@ -64,7 +64,8 @@ class Worker:
 
     def train(self, freely: bool) -> Training:
         commands.answer(None)
-        steps, cpu_ns = [], []
+        steps: list[tuple[int, int]] = []
+        cpu_ns: list[int] = []
         while freely and (len(steps) < LEAST_STEPS or not commands.is_waiting()):
             before = self.cpu_ns()
             steps.append((yield from self.timed_step()))

@@ -23,9 +23,9 @@ CHECKS: list[tuple[Callable[[Context], None], int]] = [
     (assumptions.rivals, 30),
     (assumptions.cupti_joins, 10),
     (assumptions.driver_alone, 5),
-    (assumptions.many_threads, 20),
+    (assumptions.many_threads, 15),
     (captures.other_launchers, 55),
-    (captures.restarts, 30),
+    (captures.restarts, 25),
     (timing.after_detach, 35),
     (timing.inflation, 95),
 ]

@@ -58,7 +58,14 @@ def on_gpu():
 
 
 def checkpointed():
-    return train("cuda", model=Net(checkpoints=True))
+    """Each iteration begins with the backward pass, so a capture meets the layers there first."""
+    model = Net(checkpoints=True).cuda()
+    optimizer, data = torch.optim.SGD(model.parameters()), torch.ones(8, 32, device="cuda")
+    while True:
+        loss = model(data).sum()
+        yield {}
+        loss.backward()
+        optimizer.step()
 
 
 def sleeping():

@@ -42,8 +42,10 @@ impl ExitWatch {
             signal: status.and_then(|it| it.signal()),
             ..Exit::default()
         };
+        // As an exception that nobody catches ends Python, or C++.
+        let has_thrown = exit.code.is_some_and(|it| it != 0) || exit.signal == Some(libc::SIGABRT);
         let failed = self.failed.filter(|it| now_ns - it.time_ns < COPING_NS);
-        match failed.filter(|_| exit.is_death()) {
+        match failed.filter(|_| has_thrown) {
             _ if exit.signal == Some(libc::SIGKILL)
                 && self.kills[1].is_some_and(|it| kills() > Some(it)) =>
             {

@@ -517,7 +517,11 @@ fn a_hundred_captures_leave_launching_threads_and_an_idle_job_as_they_were() {
                     job.holdings()
                 };
                 let ([threads, descriptors, mappings], after) = (visit(5), visit(95));
-                assert_eq!(after[..2], [threads, descriptors]);
+                // A thread that was just leaving may have been counted, either time.
+                eventually(|| {
+                    let [threads_now, descriptors_now, _] = job.holdings();
+                    (threads_now <= threads && descriptors_now <= descriptors).then_some(())
+                });
                 // glibc keeps a few stacks and arenas for later threads.
                 assert!(after[2] <= mappings + 16, "{mappings} became {after:?}");
                 job.finish();

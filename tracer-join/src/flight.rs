@@ -13,8 +13,11 @@ const LEAST_HISTORY: usize = 10;
 const LEAST_EXCESS_NS: i64 = 20_000_000;
 /// A job hangs when it has done nothing for this long, and for ten usual steps.
 const HANG_NS: i64 = 10 * SECOND;
-/// How much is saved of the time before.
+/// How much is saved, at least, of the time before.
 const LEAD_NS: i64 = 5 * SECOND;
+const LEAD_STEPS: usize = 8;
+/// Slow steps that come within this long of the first share its window.
+const SHARED_NS: i64 = 10 * SECOND;
 /// Rows reach the disk within this long.
 const LATENESS_NS: i64 = 3 * SECOND / 2;
 /// How much is saved, at least, of the time after a slow step.
@@ -34,7 +37,7 @@ pub enum Trigger {
 pub struct Incident {
     pub trigger: Trigger,
     pub times: Range<i64>,
-    /// How much it is worth keeping.
+    /// A slow step's time. Any other has the greatest.
     pub weight: i64,
 }
 
@@ -47,6 +50,8 @@ pub struct Flight {
     activity: (u64, i64),
     has_hung: bool,
     waiting: Vec<Incident>,
+    /// When the first slow step of the latest window ended.
+    opened_ns: i64,
 }
 
 impl Flight {
@@ -76,14 +81,14 @@ impl Flight {
             && now_ns - since_ns >= HANG_NS.max(10 * usual_ns)
         {
             self.has_hung = true;
-            let times = since_ns - LEAD_NS..now_ns - LATENESS_NS;
-            self.add(Trigger::Hang(last.step), times, now_ns - since_ns);
+            let times = since_ns - self.lead_ns()..now_ns - LATENESS_NS;
+            self.add(Trigger::Hang(last.step), times, i64::MAX);
         }
     }
 
     /// For what comes from outside, and is always worth keeping.
     pub fn trigger(&mut self, trigger: Trigger, now_ns: i64) {
-        self.add(trigger, now_ns - 2 * LEAD_NS..now_ns, i64::MAX);
+        self.add(trigger, now_ns - 2 * self.lead_ns()..now_ns, i64::MAX);
     }
 
     /// The time from which rows may yet be saved.
@@ -92,7 +97,11 @@ impl Flight {
         let is_recent =
             |it: &StepRow| !self.has_hung && self.activity.1 - it.start_ns < 60 * SECOND;
         waiting
-            .chain(self.last.filter(is_recent).map(|it| it.start_ns))
+            .chain(
+                self.last
+                    .filter(is_recent)
+                    .map(|it| it.start_ns - self.latest_steps_ns()),
+            )
             .min()
     }
 
@@ -105,6 +114,14 @@ impl Flight {
             ..it
         };
         due.map(extend).collect()
+    }
+
+    fn latest_steps_ns(&self) -> i64 {
+        self.durations.iter().rev().take(LEAD_STEPS).sum()
+    }
+
+    fn lead_ns(&self) -> i64 {
+        LEAD_NS.max(self.latest_steps_ns())
     }
 
     /// The median step, and the time from which one is slow.
@@ -121,16 +138,19 @@ impl Flight {
     fn slow(&mut self, step: &StepRow) {
         let (trigger, end_ns) = (Trigger::SlowStep(step.step), step.start_ns + step.dur_ns);
         let is_slow = |it: &&mut Incident| matches!(it.trigger, Trigger::SlowStep(_));
-        match self.waiting.iter_mut().find(is_slow) {
-            Some(it) if it.weight < step.dur_ns => {
-                (it.trigger, it.weight, it.times.end) = (trigger, step.dur_ns, end_ns + TRAIL_NS);
+        let latest = self.waiting.iter_mut().rfind(is_slow);
+        if let Some(it) = latest.filter(|_| step.start_ns - self.opened_ns < SHARED_NS) {
+            it.times.end = end_ns + TRAIL_NS;
+            if it.weight < step.dur_ns {
+                (it.trigger, it.weight) = (trigger, step.dur_ns);
             }
-            Some(_) => {}
-            None => self.add(
+        } else {
+            self.opened_ns = end_ns;
+            self.add(
                 trigger,
-                step.start_ns - LEAD_NS..end_ns + TRAIL_NS,
+                step.start_ns - self.lead_ns()..end_ns + TRAIL_NS,
                 step.dur_ns,
-            ),
+            );
         }
     }
 
@@ -195,6 +215,16 @@ mod tests {
         };
         assert_eq!(hang.trigger, Trigger::Hang(199));
         assert!(hang.times.start < 9 * SECOND && hang.times.end > 18 * SECOND);
+    }
+
+    #[test]
+    fn a_window_holds_enough_long_steps_to_compare_with() {
+        let durations = (0..30).map(|step| if step == 20 { 9 * SECOND } else { 3 * SECOND });
+        let found = incidents(durations, 100 * SECOND);
+        assert_eq!(
+            (found[0].trigger, found[0].times.start),
+            (Trigger::SlowStep(20), 36 * SECOND)
+        );
     }
 
     #[test]

@@ -427,12 +427,16 @@ fn save(incident: Incident, writer: &mut Writer, coverage: &Coverage) -> Option<
         Trigger::Death => ("death".to_owned(), "the job has died".to_owned()),
     };
     match writer.save(&name, (incident.times, incident.weight), coverage) {
-        Ok(true) => Some(format!(
-            "{what}: the time around it is in {SAVED}/{name}, in the trace's folder"
-        )),
-        // Slower ones have been saved.
-        Ok(false) if matches!(incident.trigger, Trigger::SlowStep(_)) && writer.has_saved() => None,
-        Ok(false) => Some(format!(
+        Ok(Some(removed)) => {
+            let removed = removed
+                .iter()
+                .map(|it| format!("; {it} has made room for it"));
+            Some(format!(
+                "{what}: saved as {SAVED}/{name} in the trace{}",
+                String::from_iter(removed)
+            ))
+        }
+        Ok(None) => Some(format!(
             "warning: {what}, but there is no room to save that: raise --max-size"
         )),
         Err(error) => Some(format!("warning: {what}, but that was not saved: {error}")),

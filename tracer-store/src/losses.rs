@@ -106,7 +106,7 @@ losses! {
     StacksDropped("stacks", "ring full", Records, [HostTime],
         "systrace fell behind the stack sampler", "left out"),
     SiteDropped("ops", "too many Python stacks", Names, [],
-        "The job has over 250,000 distinct Python stacks", "kept, without a line or a layer"),
+        "The job has over 50,000 distinct Python stacks", "kept, without a stack, and past 250,000 without a line"),
     CuptiFull("cupti", "ring full", Records, [DeviceTime],
         "systrace fell behind the device", "left out"),
     DroppedByCupti("cupti", "dropped by CUPTI", Records, [DeviceTime],

@@ -32,6 +32,8 @@ pub trait NamedSink: Sink {
     fn site(&mut self, _site: Site) -> Option<SiteId> {
         None
     }
+    /// Counts a site that its maker had no room for.
+    fn site_dropped(&mut self) {}
 }
 
 /// Tells a row from the others of its table and rank. The writer makes a trace-wide id of it.

@@ -5,6 +5,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+/// Stands, in a stack, for the frames beyond those that could be followed.
+pub const CUT: &str = "[more frames]";
+
 /// A row of `sites`, among those of its writer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SiteId(pub NonZeroU32);

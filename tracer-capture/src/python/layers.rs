@@ -13,12 +13,16 @@ const MAX_DEPTH: usize = 64;
 const MAX_NAMESAKES: u32 = 8;
 /// A model is read again at most this often, for the layers that it has gained.
 const REREAD: Duration = Duration::from_secs(2);
+const RECHECK: Duration = Duration::from_millis(500);
 
 struct Known {
     /// The address of its type, which tells it from a later object in its place.
     class: u64,
     layer: Layer,
     root: u64,
+    /// The module that holds it, unless it is the root.
+    holder: Option<u64>,
+    checked_at: Instant,
 }
 
 #[derive(Default)]
@@ -31,6 +35,7 @@ pub struct Layers {
     root: u64,
     reread_at: Option<Instant>,
     pub has_renamed: bool,
+    pub has_new_model: bool,
 }
 
 impl Layers {
@@ -46,6 +51,7 @@ impl Layers {
         let class = Some(frame.first_type)
             .filter(|&it| it != 0)
             .or_else(|| objects.type_of(module))?;
+        self.check(objects, module);
         if self.get(module, class).is_none() {
             if self.known.len() >= MAX_MODULES {
                 self.known.clear();
@@ -67,6 +73,34 @@ impl Layers {
         Some(layer)
     }
 
+    /// Forgets a model's layers if this one has left its holder. Another has then taken its address,
+    /// as when a search builds one model after another.
+    fn check(&mut self, objects: &Objects, module: u64) {
+        let due = self
+            .known
+            .get_mut(&module)
+            .filter(|it| it.checked_at.elapsed() >= RECHECK);
+        let Some(Known {
+            holder: Some(holder),
+            root,
+            layer,
+            checked_at,
+            ..
+        }) = due
+        else {
+            return;
+        };
+        let key = layer.name.rsplit('.').next();
+        let is_it = |it: &(String, u64)| Some(&*it.0) == key && it.1 == module;
+        *checked_at = Instant::now();
+        if !objects.is_alive(*holder) || !children(objects, *holder).iter().any(is_it) {
+            let root = *root;
+            self.known
+                .retain(|_, it| it.root != root || it.holder.is_none());
+            (self.reread_at, self.has_renamed) = (None, true);
+        }
+    }
+
     fn get(&self, module: u64, class: u64) -> Option<&Known> {
         self.known.get(&module).filter(|it| it.class == class)
     }
@@ -86,15 +120,25 @@ impl Layers {
             name: "".into(),
             class: name,
         };
-        self.known.insert(root, Known { class, layer, root });
+        self.known.insert(
+            root,
+            Known {
+                class,
+                layer,
+                root,
+                holder: None,
+                checked_at: Instant::now(),
+            },
+        );
+        self.has_new_model |= has_layers;
         has_layers.then(|| self.add_children(objects, root, &model))
     }
 
     /// Depth first, so that a shared module has the first of its names.
     fn add_children(&mut self, objects: &Objects, root: u64, model: &str) {
         let (mut seen, mut absorbed) = (FxHashSet::default(), FxHashSet::from_iter([root]));
-        let mut waiting = vec![(String::new(), root, 0)];
-        while let Some((name, module, depth)) = waiting.pop() {
+        let mut waiting = vec![(String::new(), root, None, 0)];
+        while let Some((name, module, holder, depth)) = waiting.pop() {
             if !seen.insert(module) || depth > MAX_DEPTH || seen.len() + waiting.len() > MAX_MODULES
             {
                 continue;
@@ -102,6 +146,7 @@ impl Layers {
             let Some(class) = objects.type_of(module) else {
                 continue;
             };
+            self.check(objects, module);
             // A model that was called by itself turns out to be a part. One that only borrows the
             // layers of another, as a slice of a `Sequential` does, leaves them their names.
             match self.get(module, class).map(|it| it.root) {
@@ -114,13 +159,25 @@ impl Layers {
                         name: name.clone(),
                         class: objects.type_name(class).unwrap_or_default(),
                     };
-                    self.known.insert(module, Known { class, layer, root });
+                    self.known.insert(
+                        module,
+                        Known {
+                            class,
+                            layer,
+                            root,
+                            holder,
+                            checked_at: Instant::now(),
+                        },
+                    );
                 }
             }
             let dot = if name.is_empty() { "" } else { "." };
             let inner = children(objects, module).into_iter().rev();
-            waiting
-                .extend(inner.map(|(own, child)| (format!("{name}{dot}{own}"), child, depth + 1)));
+            waiting.extend(
+                inner.map(|(own, child)| {
+                    (format!("{name}{dot}{own}"), child, Some(module), depth + 1)
+                }),
+            );
         }
     }
 }

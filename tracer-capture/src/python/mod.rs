@@ -4,6 +4,7 @@ mod layers;
 mod namer;
 mod process;
 
+use anyhow::Result;
 use rustc_hash::FxHashMap;
 use tracer_common::stacks::{PythonFrame, PythonLayout};
 use tracer_join::{Recorder, Whereabouts};
@@ -11,15 +12,17 @@ use tracer_process::job::Job;
 use tracer_store::sites::{Activity, Site, SiteId};
 use tracer_store::system::Thread;
 
-pub use self::namer::{CUT, StackNamer, UNKNOWN};
+pub use self::namer::{StackNamer, UNKNOWN};
 use self::process::Process;
 
 /// With this many keys, the sidecar is asked to start again.
 const MAX_KEYS: usize = 1 << 16;
+const MAX_EARLY: usize = 1 << 13;
 const MAX_CHILDREN: usize = 256;
 const RETRY_NS: i64 = 100_000_000;
-/// A process that shows no Python by then has none.
-const MAX_TRIES: u32 = 50;
+/// A Python that is starting, or whose threads come and go, may not be readable at once.
+const TRIES_TO_FAIL: u32 = 4;
+const QUICK_TRIES: u32 = 50;
 
 #[derive(Default)]
 pub struct Sites {
@@ -30,34 +33,43 @@ pub struct Sites {
     news: Option<PythonLayout>,
     /// The sidecar's keys since it was last told, and from before that.
     keys: [FxHashMap<u64, Whereabouts>; 2],
+    /// Stacks that are named again with the next model. A capture that begins in the backward pass
+    /// meets checkpointed layers before their model.
+    early: Vec<(u64, Vec<PythonFrame>)>,
     /// By pid, and when one was last looked for.
     children: FxHashMap<u32, Option<Process>>,
     searched_ns: i64,
 }
 
 impl Sites {
-    /// Looks for the job's interpreter. To be repeated.
-    pub fn prepare(&mut self, job: &Job, now_ns: i64) {
-        if now_ns - self.tried_ns < RETRY_NS {
-            return;
+    /// Looks for the job's interpreter. To be repeated. Fails once, if that cannot be read.
+    pub fn prepare(&mut self, job: &Job, now_ns: i64) -> Result<()> {
+        let is_slow = self.job.is_none() && self.tries >= QUICK_TRIES;
+        if now_ns - self.tried_ns < RETRY_NS * if is_slow { 50 } else { 1 } {
+            return Ok(());
         }
         self.tried_ns = now_ns;
         let is_stale = match &mut self.job {
             Some(job) => job.namer.take_renamed() || self.keys[0].len() >= MAX_KEYS,
-            None if self.tries < MAX_TRIES => {
-                self.tries += 1;
-                let found = StackNamer::of(job).ok().flatten();
+            None => {
+                self.tries = self.tries.saturating_add(1);
+                let found = match StackNamer::of(job) {
+                    Err(error) if self.tries == TRIES_TO_FAIL && !job.has_exited() => {
+                        return Err(error);
+                    }
+                    found => found.ok().flatten(),
+                };
                 self.job = found
                     .filter(|it| it.objects.proves_layout())
                     .map(Process::new);
                 true
             }
-            None => false,
         };
         if let Some(Process { namer, .. }) = self.job.as_ref().filter(|_| is_stale) {
             self.news = Some(namer.objects.layout.walk);
             self.keys[1] = std::mem::take(&mut self.keys[0]);
         }
+        Ok(())
     }
 
     /// Telling the sidecar the layout has it describe its stacks anew.
@@ -73,12 +85,19 @@ impl Sites {
         is_cut: bool,
         recorder: &mut Recorder,
     ) {
-        if !self.keys[0].contains_key(&key)
-            && self.keys[0].len() < 2 * MAX_KEYS
-            && let Some(job) = &mut self.job
-            && let Some(found) = store(job.namer.site(frames, is_cut, false), recorder)
-        {
-            self.keys[0].insert(key, found);
+        let is_new = !self.keys[0].contains_key(&key) && self.keys[0].len() < 2 * MAX_KEYS;
+        let Some(Process { namer, .. }) = self.job.as_mut().filter(|_| is_new) else {
+            return;
+        };
+        let found = store(namer.site(frames, is_cut, false), recorder);
+        self.keys[0].extend(found.map(|it| (key, it)));
+        if namer.lacks_model && self.early.len() < MAX_EARLY {
+            self.early.push((key, frames.to_vec()));
+        } else if namer.take_new_model() {
+            for (key, frames) in std::mem::take(&mut self.early) {
+                self.keys[0].remove(&key);
+                self.define(key, &frames, false, recorder);
+            }
         }
     }
 

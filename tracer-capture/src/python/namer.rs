@@ -8,12 +8,10 @@ use tracer_common::stacks::{MODULE_CALL, PythonFrame};
 use tracer_join::frames::{Frame, SiteBuilder};
 use tracer_process::job::Job;
 use tracer_process::python::{Code, Interpreter, Layout, Objects};
-use tracer_store::sites::{Activity, Site};
+use tracer_store::sites::{Activity, CUT, Site};
 
 use super::layers::Layers;
 
-/// Stands for the frames beyond those that could be followed.
-pub const CUT: &str = "[more frames]";
 pub const UNKNOWN: &str = "[unknown]";
 const MAX_CACHED: usize = 1 << 16;
 
@@ -21,6 +19,8 @@ const MAX_CACHED: usize = 1 << 16;
 struct Place {
     frame: Frame,
     calls_module: bool,
+    /// Modules that are called within it are being computed again, apart from their model.
+    recomputes: bool,
 }
 
 pub struct StackNamer {
@@ -30,6 +30,8 @@ pub struct StackNamer {
     /// By those and the instruction.
     places: FxHashMap<(u64, u32, u32), Rc<Place>>,
     layers: Layers,
+    /// Whether the latest site is in a layer whose model has not been seen yet.
+    pub lacks_model: bool,
 }
 
 impl StackNamer {
@@ -55,12 +57,18 @@ impl StackNamer {
             codes: FxHashMap::default(),
             places: FxHashMap::default(),
             layers: Layers::default(),
+            lacks_model: false,
         }
     }
 
     /// Whether some layers have had to be given other names since the last call.
     pub fn take_renamed(&mut self) -> bool {
         std::mem::take(&mut self.layers.has_renamed)
+    }
+
+    /// Whether a model has been seen for the first time since the last call.
+    pub fn take_new_model(&mut self) -> bool {
+        std::mem::take(&mut self.layers.has_new_model)
     }
 
     /// `frames` come outermost first. A compiler's own are left out unless it is to be `whole`.
@@ -70,6 +78,8 @@ impl StackNamer {
             self.places.clear();
         }
         let (mut site, mut is_outermost) = (SiteBuilder::default(), !is_cut);
+        let mut is_recomputed = false;
+        self.lacks_model = false;
         if is_cut {
             site.frame(&Frame::without_place(CUT));
         }
@@ -82,8 +92,11 @@ impl StackNamer {
             if place.frame.text.contains("(__init__:") {
                 continue;
             }
+            is_recomputed |= place.recomputes && is_outermost;
             if place.calls_module && !site.is_final() {
-                let layer = self.layers.find(&self.objects, frame, is_outermost);
+                let is_model = is_outermost && !is_recomputed;
+                let layer = self.layers.find(&self.objects, frame, is_model);
+                self.lacks_model |= is_outermost && is_recomputed && layer.is_none();
                 layer.into_iter().for_each(|it| site.layer(it));
                 is_outermost = false;
             }
@@ -113,6 +126,10 @@ impl StackNamer {
         let place = Rc::new(Place {
             frame: Frame::new(&code.name, &code.file, self.objects.line(code, frame)),
             calls_module: code.name.ends_with(MODULE_CALL) && code.file.ends_with("/module.py"),
+            recomputes: matches!(
+                code.name.rsplit('.').next(),
+                Some("backward" | "recompute_fn")
+            ),
         });
         self.places.insert(key, Rc::clone(&place));
         Some(place)

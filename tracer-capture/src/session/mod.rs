@@ -453,8 +453,13 @@ impl<'a> Session<'a> {
 
     fn prepare_sites(&mut self) {
         let is_wanted = self.options.level != Level::Minimal && !self.log.recorder.is_live();
-        if is_wanted && (self.device.has_torch || self.device.has_driver) {
-            self.log.sites.prepare(&self.job, self.log.clock.now());
+        if is_wanted
+            && (self.device.has_torch || self.device.has_driver)
+            && let Err(error) = self.log.sites.prepare(&self.job, self.log.clock.now())
+            && self.device.has_torch
+        {
+            self.log
+                .warn(Source::Ops, &format!("no layers and no lines: {error:#}"));
         }
     }
 

@@ -72,6 +72,16 @@ fn layers_have_their_calls_and_both_passes() {
 }
 
 #[test]
+fn the_odd_one_among_repeated_layers_is_found() {
+    let odd = |slow| {
+        let trace = import_events(&steps(5, slow, |_, _| (Vec::new(), 0)));
+        trace.table("SELECT layer, direction, total_ns / usual_ns, source_line FROM odd_layers")
+    };
+    assert_eq!(odd(1000), json!([["Block_2", "forward", 11, "model.py:7"]]));
+    assert_eq!(odd(30), json!([]));
+}
+
+#[test]
 fn slow_steps_are_labelled_and_kept_out_of_the_usual_one() {
     let trace = import_events(&steps(12, 0, |number, at| {
         let stack: &[&str] = match number {

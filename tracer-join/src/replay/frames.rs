@@ -138,6 +138,7 @@ impl Stacks {
             return known;
         }
         if self.all.len() == MAX_STACKS {
+            out.site_dropped();
             return ROOT;
         }
         let (text, index) = (out.names().get(name), self.all.len() as u32);

@@ -142,7 +142,7 @@ fn every_value_lands_in_its_column() {
     let table = |table| lines(&trace, table);
     assert_eq!(
         table(Table::Ops),
-        ["1|NULL|op|a \"b\"\n|41|42|NULL|+10|80|unwound|NULL|NULL|NULL"]
+        ["1|NULL|op|a \"b\"\n|41|42|NULL|+10|80|unwound|NULL|NULL|NULL|NULL|NULL|NULL"]
     );
     assert_eq!(
         table(Table::RuntimeCalls),
@@ -160,7 +160,7 @@ fn every_value_lands_in_its_column() {
     );
     assert_eq!(
         table(Table::Processes),
-        ["41|node|python train.py|+0|+100|systrace|standard|NULL"]
+        ["41|node|python train.py|+0|+100|systrace|standard|NULL|NULL|NULL|NULL|NULL|NULL"]
     );
     assert_eq!(table(Table::Devices), ["3|GPU|80|132|9.0"]);
     assert_eq!(
@@ -230,7 +230,7 @@ fn a_killed_capture_opens_and_lacks_at_most_5_seconds() {
     assert!(owed > 0 && count(&trace, Table::Kernels) >= owed);
     assert_eq!(
         lines(&trace, Table::Processes),
-        ["41|node|python train.py|+0|NULL|systrace|standard|NULL"]
+        ["41|node|python train.py|+0|NULL|systrace|standard|NULL|NULL|NULL|NULL|NULL|NULL"]
     );
     assert_eq!(
         [Table::Sources, Table::Losses].map(|table| count(&trace, table)),

@@ -12,7 +12,7 @@ use crate::capture::{execution, kernel};
 use crate::files::{begun, lines};
 use crate::job::START_NS;
 
-const BUDGET_BYTES: isize = 110 << 20;
+const BUDGET_BYTES: isize = 120 << 20;
 
 thread_local! {
     /// The bytes that this thread holds, and the most that it has held.

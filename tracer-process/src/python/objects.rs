@@ -85,6 +85,12 @@ impl Objects {
         self.memory.read(object.wrapping_add(offset))
     }
 
+    /// Whether anything refers to it, as far as memory that may have been freed tells.
+    pub fn is_alive(&self, object: u64) -> bool {
+        self.word(object, 0)
+            .is_some_and(|references| references != 0)
+    }
+
     pub fn type_of(&self, object: u64) -> Option<u64> {
         self.word(object, PythonLayout::OBJECT_TYPE)
     }

@@ -41,7 +41,9 @@ struct Allocator<'a> {
     blocks: FxHashMap<i64, (i64, Option<i64>, Owner<'a>)>,
     /// The highest total, and the number of its row.
     peak: (i64, usize),
+    /// The latest total, and the sum of `blocks`.
     total: i64,
+    known: i64,
     last_step: Option<i64>,
     owners: BTreeMap<Owner<'a>, Held>,
 }
@@ -76,11 +78,25 @@ fn run(rank: &Rank, _: &Paces) -> Result<Vec<RecordBatch>> {
                 site.and_then(|it| it.line.as_deref()),
                 site.and_then(|it| Some(it.calls.last()?.0)),
             );
-            match address.zip(bytes) {
-                Some((address, bytes @ 1..)) => it.blocks.insert(address, (bytes, step, owner)),
-                Some((address, _)) => it.blocks.remove(&address),
-                None => None,
-            };
+            // Frees go unseen while operators are off, or when records are lost.
+            if step
+                .zip(it.last_step)
+                .is_some_and(|(step, last)| step > last.saturating_add(1))
+            {
+                it.forget();
+            }
+            if let Some((address, bytes)) = address.zip(bytes) {
+                let old = match bytes {
+                    1.. => it.blocks.insert(address, (bytes, step, owner)),
+                    _ => it.blocks.remove(&address),
+                };
+                it.known = it
+                    .known
+                    .saturating_add(bytes.max(0) - old.map_or(0, |it| it.0));
+            }
+            if total.is_some_and(|total| it.known > total) {
+                it.forget();
+            }
             (it.total, it.last_step) = (total.unwrap_or(0), it.last_step.max(step));
             if number == it.peak.1 {
                 it.count(|held| &mut held.peak);
@@ -107,9 +123,14 @@ fn run(rank: &Rank, _: &Paces) -> Result<Vec<RecordBatch>> {
 }
 
 impl Allocator<'_> {
+    fn forget(&mut self) {
+        self.blocks.clear();
+        self.known = 0;
+    }
+
     /// What the total has beyond the known blocks is from before the recording, and has no owner.
     fn count(&mut self, field: fn(&mut Held) -> &mut i64) {
-        let earlier = self.total - self.blocks.values().map(|it| it.0).sum::<i64>();
+        let earlier = self.total.saturating_sub(self.known);
         let blocks = self.blocks.values().map(|it| (it.0, it.2));
         for (bytes, owner) in blocks.chain((earlier > 0).then_some((earlier, (None, None)))) {
             *field(self.owners.entry(owner).or_default()) += bytes;

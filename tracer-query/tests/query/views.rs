@@ -137,8 +137,8 @@ fn step_times_are_exact_for_each_rank() {
     assert_eq!(
         trace.lines("SELECT * FROM step_times ORDER BY rank"),
         [
-            "0,5,\"optimizer, scaler\",10,20.0,40.0,50.0,900,5",
-            "1,1,optimizer,7,7.0,7.0,7.0,7,1"
+            "0,5,\"optimizer, scaler\",10,20.0,40.0,50.0,900,5,729.99915,866.0",
+            "1,1,optimizer,7,7.0,7.0,7.0,7,1,7.0,7.0"
         ]
     );
 }

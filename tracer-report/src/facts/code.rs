@@ -46,7 +46,7 @@ super::plain_data! {
         pub repeats: i64,
         pub calls: i64,
         pub forward_ns: i64,
-        pub backward_ns: i64,
+        pub backward_ns: Option<i64>,
         pub self_ns: i64,
         pub source_line: Option<String>,
     }

@@ -88,8 +88,8 @@ fn add_layers(engine: &Engine, code: &mut Code) -> Result<()> {
         "SELECT model, CASE WHEN count(DISTINCT layer) = 1 THEN min(layer) ELSE family END AS layer,
                 class, count(DISTINCT layer) AS repeats, sum(calls) AS calls,
                 sum(forward_ns) AS forward_ns, sum(backward_ns) AS backward_ns,
-                sum(self_forward_ns + self_backward_ns) AS self_ns,
-                first_value(source_line ORDER BY forward_ns + backward_ns DESC) AS source_line
+                sum(self_forward_ns + coalesce(self_backward_ns, 0)) AS self_ns,
+                first_value(source_line ORDER BY forward_ns + coalesce(backward_ns, 0) DESC) AS source_line
          FROM layers GROUP BY model, family, class",
         "self_ns DESC, model, layer, class",
         MOST_ROWS,
@@ -126,7 +126,8 @@ fn add_spots(engine: &Engine, code: &mut Code) -> Result<()> {
         "between_ns",
         "activity IS NULL AND stack NOT LIKE '%run_backward%'",
     )?;
-    let longest = "standstill_ns = (SELECT max(standstill_ns) FROM site_coverage)";
+    let longest = "standstill_ns = (SELECT max(standstill_ns) FROM site_coverage)
+        AND t.rank NOT IN (SELECT rank FROM processes WHERE exit_code = 0)";
     code.standstill = spots("site_coverage", "standstill_ns", longest)?
         .into_iter()
         .next();

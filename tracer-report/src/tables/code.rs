@@ -34,6 +34,15 @@ impl Report {
             None => "Layers, by host time",
         };
         let about = "Self time leaves out the layers inside. * stands for each repeat.";
+        let is_unlinked = self.is_training()
+            && self
+                .code
+                .layers
+                .rows
+                .iter()
+                .all(|it| it.backward_ns.is_none());
+        let unlinked = is_unlinked
+            .then(|| "This trace does not lead from the backward pass to its layers.".to_owned());
         let name = |it: &LayerFamily| match (label(&it.model, &it.layer), it.repeats) {
             (name, 1) => name,
             (name, repeats) => format!("{name} (×{repeats})"),
@@ -48,6 +57,7 @@ impl Report {
             .column("Self", |it| Cell::time(it.self_ns))
             .page_column("Costliest line", |it| path(it.source_line.as_ref()))
             .noting(self.source_caveats())
+            .noting(unlinked)
             .leaving_out(self.code.layers.left_out)
     }
 

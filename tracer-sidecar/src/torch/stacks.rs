@@ -17,6 +17,7 @@ use tracer_common::stacks::{MODULE_CALL, PythonLayout, fingerprint};
 use super::libtorch::Torch;
 use super::sink::{self, Thread};
 
+/// More than a record holds, so that a stack which is cut short says so.
 const MAX_FRAMES: usize = PIECE_WORDS / 2;
 
 struct Python {
@@ -125,9 +126,9 @@ impl Python {
             // SAFETY: here and below, the frame is a live one of this thread's.
             Some(unsafe { read(frame + layout.frame_previous) }).filter(|&it| it != 0)
         };
-        let all = iter::successors(Some(frame), previous).take(MAX_FRAMES);
+        let all = iter::successors(Some(frame), previous);
         // SAFETY: as above.
-        all.filter_map(move |frame| unsafe {
+        let own = all.filter_map(move |frame| unsafe {
             if layout.frame_owner != PythonLayout::NONE
                 && read::<u8>(frame + layout.frame_owner) >= PythonLayout::FIRST_INTERNAL_OWNER
             {
@@ -139,7 +140,8 @@ impl Python {
                 false => 0,
             };
             (code != 0).then_some((code, read(frame + layout.frame_instruction), module))
-        })
+        });
+        own.take(MAX_FRAMES)
     }
 
     #[inline(never)]

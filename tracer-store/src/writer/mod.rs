@@ -396,6 +396,10 @@ impl NamedSink for Writer {
     fn site(&mut self, site: Site) -> Option<SiteId> {
         self.intern(site)
     }
+
+    fn site_dropped(&mut self) {
+        self.lost(Loss::SiteDropped, 1);
+    }
 }
 
 impl Sink for Writer {

@@ -59,23 +59,19 @@ impl Writer {
         self.shared.step(Some(step))
     }
 
-    pub fn has_saved(&self) -> bool {
-        !self.saved.windows.is_empty()
-    }
-
     /// Keeps the rows from a time on, however old they get.
     pub fn hold_from(&mut self, time_ns: Option<i64>) {
         self.retention.held_from_ns = time_ns;
     }
 
-    /// Saves what is on disk of `times`. Windows take up to half of the trace's room, and those of
-    /// the least `weight` give way. Returns whether there was room for this one.
+    /// Saves what is on disk of `times`. Windows take up to half of the trace's room. Returns the
+    /// folders of those that gave way, or `None` if this one alone is too large.
     pub fn save(
         &mut self,
         name: &str,
         (times, weight): (Range<i64>, i64),
         coverage: &Coverage,
-    ) -> Result<bool, Error> {
+    ) -> Result<Option<Vec<String>>, Error> {
         let start_ns = times.start.max(self.retention.whole_from_ns.unwrap_or(0));
         let (early, own): (Vec<_>, Vec<_>) =
             (self.retention.parts()).partition(|it| it.latest_ns < start_ns);
@@ -90,9 +86,9 @@ impl Writer {
             bytes: own.iter().map(|it| it.bytes).sum(),
             weight,
         };
-        if !self.make_room(&window) {
-            return Ok(false);
-        }
+        let Some(removed) = self.make_room(&window) else {
+            return Ok(None);
+        };
         let mut coverage = coverage.clone();
         coverage.window = coverage.window.start.max(start_ns)..coverage.window.end.min(times.end);
         let filled = self.fill(&mut window, &coverage);
@@ -100,26 +96,25 @@ impl Writer {
             Ok(()) => self.saved.windows.push(window),
             Err(_) => self.remove(&window),
         }
-        filled.map(|()| true)
+        filled.map(|()| Some(removed))
     }
 
-    fn make_room(&mut self, new: &Window) -> bool {
-        let room = self.retention.max_bytes().unwrap_or(0) / 2;
-        let windows = &mut self.saved.windows;
-        // Of equals, the latest are kept.
-        windows.sort_by_key(|it| it.weight);
-        let fits = |kept: &[Window]| {
-            kept.len() < MAX_WINDOWS
-                && kept.iter().map(|it| it.bytes).sum::<u64>() + new.bytes <= room
-        };
-        let lighter = windows.partition_point(|it| it.weight <= new.weight);
-        let Some(count) = (0..=lighter).find(|&count| fits(&windows[count..])) else {
-            return false;
-        };
-        for old in Vec::from_iter(windows.drain(..count)) {
+    fn make_room(&mut self, new: &Window) -> Option<Vec<String>> {
+        let room = (self.retention.max_bytes()? / 2).checked_sub(new.bytes)?;
+        let mut removed = Vec::new();
+        while self.saved.windows.len() >= MAX_WINDOWS || self.saved.bytes() > room {
+            let weights: Vec<_> = self
+                .saved
+                .windows
+                .iter()
+                .chain([new])
+                .map(|it| it.weight)
+                .collect();
+            let old = self.saved.windows.remove(most_common(&weights));
             self.remove(&old);
+            removed.push(old.folder);
         }
-        true
+        Some(removed)
     }
 
     fn fill(&self, window: &mut Window, coverage: &Coverage) -> Result<(), Error> {
@@ -174,6 +169,48 @@ impl Writer {
         {
             let _ = self.trace.remove(&format!("{folder}/{}", manifest::FILE));
             self.trace.remove_if_empty(folder);
+        }
+    }
+}
+
+/// Which of all but the last is most like a later one. So neither routine pauses nor small hiccups
+/// crowd a rare stall out. The greatest weight gives way only if there is no other.
+fn most_common(weights: &[i64]) -> usize {
+    let distance = |place: &usize| {
+        let own = weights[*place];
+        let ratios = weights[place + 1..]
+            .iter()
+            .map(|&it| it.max(own) as f64 / it.min(own).max(1) as f64);
+        if own == i64::MAX {
+            f64::INFINITY
+        } else {
+            ratios.fold(f64::MAX, f64::min)
+        }
+    };
+    (0..weights.len() - 1)
+        .min_by(|a, b| distance(a).total_cmp(&distance(b)))
+        .unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rare_stall_outlasts_routine_pauses_and_hiccups() {
+        for seed in 0..20 {
+            let (mut random, mut kept) = (fastrand::Rng::with_seed(seed), vec![i64::MAX, 2000]);
+            for _ in 0..500 {
+                kept.push(if random.bool() {
+                    random.i64(50..90)
+                } else {
+                    random.i64(50_000..70_000)
+                });
+                if kept.len() > MAX_WINDOWS {
+                    kept.remove(most_common(&kept));
+                }
+            }
+            assert_eq!(kept[..2], [i64::MAX, 2000]);
         }
     }
 }

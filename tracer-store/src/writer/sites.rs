@@ -36,12 +36,11 @@ impl Writer {
         if let Some(&id) = ids.get(&hash) {
             return Some(id);
         }
-        if ids.len() >= MAX_SITES {
-            self.lost(Loss::SiteDropped, 1);
-            return None;
-        }
-        let id = SiteId(NonZeroU32::MIN.saturating_add(ids.len() as u32));
-        ids.insert(hash, id);
+        let count = ids.len();
+        self.lost(Loss::SiteDropped, (count >= MAX_STACKS).into());
+        let id =
+            (count < MAX_SITES).then(|| SiteId(NonZeroU32::MIN.saturating_add(count as u32)))?;
+        self.known_sites.ids.insert(hash, id);
         self.tables.sites.push((id, site), &self.shared);
         Some(id)
     }

@@ -21,6 +21,7 @@ use tracer_process::job::memory::Memory;
 use tracer_process::python::{Interpreter, Layout, Objects};
 use tracer_store::Source;
 use tracer_store::losses::Loss;
+use tracer_store::sites::CUT;
 use tracer_store::system::{Sample, SystemEvent};
 
 use self::namer::Namer;
@@ -28,7 +29,7 @@ use self::native::NativeNames;
 use self::program::Program;
 use self::workers::Workers;
 use super::Monitor;
-use crate::python::{CUT, StackNamer, UNKNOWN};
+use crate::python::{StackNamer, UNKNOWN};
 use crate::ring;
 use crate::source_log::SourceLog;
 

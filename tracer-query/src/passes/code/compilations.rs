@@ -66,7 +66,7 @@ pub(in crate::passes) fn find(rank: &Rank, sites: &Sites) -> Result<Vec<Compilat
     seen.sort_by_key(|it| (it.0, it.1.start));
     let mut is_first = vec![false; seen.len() + 1];
     sightings(rank, sites, |tid, times, site| {
-        if site.is_some_and(|it| !is_compiler(it)) {
+        if site.is_some_and(|it| !is_compiler(it) && !sites.get(it).is_cut) {
             is_first[seen.partition_point(|it| (it.0, it.1.start) < (tid, times.start))] = true;
         }
     })?;

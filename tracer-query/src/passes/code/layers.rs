@@ -7,7 +7,7 @@ use datafusion::arrow::array::RecordBatch;
 use rustc_hash::FxHashMap;
 use tracer_store::{Source, Table};
 
-use super::siblings::{self, family};
+use super::siblings;
 use super::sites::Sites;
 use super::timeline::{self, Doing, Event, Place};
 use crate::passes::intervals::{Span, Union, length_within};
@@ -204,18 +204,25 @@ fn holders(sites: &Sites) -> Vec<Vec<usize>> {
 
 fn layer_rows(sites: &Sites, layers: &[LayerTime<'_>]) -> Rows {
     let mut rows = Rows::new(&LAYERS);
-    let mut all: Vec<_> = sites.layers.iter().zip(layers).collect();
+    let mut all: Vec<_> = sites
+        .layers
+        .iter()
+        .zip(&sites.families)
+        .zip(layers)
+        .collect();
     all.retain(|(_, time)| time.calls > 0 || time.total != [0; 2]);
-    all.sort_by_key(|it| it.0);
-    for (layer, time) in all {
+    all.sort_by_key(|it| it.0.0);
+    let has_backward = layers.iter().any(|it| it.total[1] > 0);
+    let passes = |[forward, backward]: [i64; 2]| [Some(forward), has_backward.then_some(backward)];
+    for ((layer, family), time) in all {
         let costliest = time.lines.iter().max_by_key(|(_, ns)| ns[0] + ns[1]);
         rows.text(&*layer.model)
             .text(&*layer.name)
             .text(&*layer.class)
             .integers([time.calls])
-            .integers(time.total)
-            .integers(time.own)
-            .text(&*family(&layer.name))
+            .integers(passes(time.total))
+            .integers(passes(time.own))
+            .text(family.as_str())
             .text(costliest.map(|it| *it.0));
     }
     rows

@@ -1,6 +1,7 @@
 //! Finds the layer that stands out among the repeats of a block.
 
 use std::collections::BTreeMap;
+use std::iter::successors;
 
 use super::layers::LayerTime;
 use super::sites::Sites;
@@ -29,20 +30,10 @@ struct Odd<'a> {
     line: Option<&'a str>,
 }
 
-/// The name that the repeats of a layer share: `h.*.mlp`.
-pub(super) fn family(name: &str) -> String {
-    let is_number = |part: &str| !part.is_empty() && part.bytes().all(|it| it.is_ascii_digit());
-    Vec::from_iter(
-        name.split('.')
-            .map(|it| if is_number(it) { "*" } else { it }),
-    )
-    .join(".")
-}
-
 pub(super) fn odd_ones(sites: &Sites, times: &[LayerTime<'_>], all_ns: i64) -> Rows {
     let mut families = BTreeMap::<_, Vec<usize>>::new();
-    for (layer, number) in sites.layers.iter().zip(0..) {
-        let key = (&layer.model, family(&layer.name), &layer.class);
+    for (layer, number) in sites.layers.iter().zip(0_usize..) {
+        let key = (&layer.model, &sites.families[number], &layer.class);
         families.entry(key).or_default().push(number);
     }
     let mut found = Vec::new();
@@ -60,9 +51,9 @@ pub(super) fn odd_ones(sites: &Sites, times: &[LayerTime<'_>], all_ns: i64) -> R
     for odd in &found {
         let layer = &sites.layers[odd.layer];
         let explains = |inner: &Odd<'_>| {
-            let other = &sites.layers[inner.layer];
-            (other.name.strip_prefix(&*layer.name)).is_some_and(|it| it.starts_with('.'))
-                && (&other.model, inner.direction) == (&layer.model, odd.direction)
+            let mut callers = successors(sites.callers[inner.layer], |&it| sites.callers[it]);
+            callers.any(|it| it == odd.layer)
+                && inner.direction == odd.direction
                 && inner.excess_ns >= EXPLAINS * odd.excess_ns
         };
         if !found.iter().any(explains) {

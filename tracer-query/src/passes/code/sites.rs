@@ -20,12 +20,17 @@ pub(in crate::passes) struct Site {
     pub compiled: Option<Rc<str>>,
     /// Whether a thread that sleeps there waits for autograd's.
     pub runs_backward: bool,
+    /// Whether its outer frames are missing.
+    pub is_cut: bool,
 }
 
 #[derive(Default)]
 pub(in crate::passes) struct Sites {
     pub all: Vec<Site>,
     pub layers: Vec<Layer>,
+    /// For each layer, the name that its repeats share, and the layer that was first seen to call it.
+    pub families: Vec<String>,
+    pub callers: Vec<Option<usize>>,
     by_id: FxHashMap<i64, u32>,
     /// The functions in which compiled code resumes, by `file:line`.
     pub graph_breaks: FxHashMap<String, String>,
@@ -41,14 +46,21 @@ impl Sites {
                 let [line, layers, activity, compiled, stack] =
                     texts.each_ref().map(|it| it.get(row));
                 let frames: Vec<_> = stack.split(';').collect();
+                let mut caller = None;
                 let calls = stored::Site::layers_from(layers).into_iter().map(|call| {
                     let callers = FxBuildHasher.hash_one(&frames[..call.depth.min(frames.len())]);
                     let number = numbers
                         .entry(call.layer)
                         .or_insert_with_key(|layer: &Layer| {
+                            let outer = caller.filter(|&it: &usize| sites.callers[it].is_some());
+                            sites
+                                .families
+                                .push(family(layer, outer.map(|it| &*sites.families[it])));
+                            sites.callers.push(caller);
                             sites.layers.push(layer.clone());
                             sites.layers.len() - 1
                         });
+                    caller = Some(*number);
                     (*number, callers)
                 });
                 let known = |text: &str| (!text.is_empty()).then(|| text.into());
@@ -58,6 +70,7 @@ impl Sites {
                     calls: calls.collect(),
                     activity: Activity::from_text(activity),
                     compiled: known(compiled),
+                    is_cut: stack.starts_with(stored::CUT),
                     runs_backward: frames.last().is_some_and(|it| it.contains("run_backward")),
                 };
                 sites.graph_breaks.extend(
@@ -82,6 +95,23 @@ impl Sites {
     pub fn get(&self, site: u32) -> &Site {
         &self.all[site as usize]
     }
+}
+
+/// `h.*.mlp` or, for torch.profiler's names, which only count a class, `Block_*/Linear_*`.
+fn family(layer: &Layer, outer: Option<&str>) -> String {
+    let is_number = |part: &str| !part.is_empty() && part.bytes().all(|it| it.is_ascii_digit());
+    if layer
+        .name
+        .rsplit_once('_')
+        .is_some_and(|it| it.0 == layer.class && is_number(it.1))
+    {
+        return outer.map_or(String::new(), |it| format!("{it}/")) + &layer.class + "_*";
+    }
+    let parts = layer
+        .name
+        .split('.')
+        .map(|it| if is_number(it) { "*" } else { it });
+    Vec::from_iter(parts).join(".")
 }
 
 /// Dynamo names the rest of a function after the line at which its graph broke.

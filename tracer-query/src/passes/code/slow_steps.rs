@@ -112,8 +112,8 @@ fn run(rank: &Rank, paces: &Paces) -> Result<Vec<RecordBatch>> {
         let spot = spots.filter(|it| it.0.2 == on_device).map(more).max();
         let spot = spot.filter(|it| it.0 as f64 >= NAMED * (length(step) - usual_ns) as f64);
         let cause = cause.as_deref().map_or("unknown", cause_name);
-        // The first steps of a job fill its caches. Those of a capture are no different.
-        let is_first = steps[place].step == step.step
+        // The first steps of a job fill its caches.
+        let is_first = step.step == place as i64
             && !matches!(cause, "gc" | "gil" | "preempted" | "io" | "asleep");
         rows.integers([step.step, length(step), usual_ns])
             .text(

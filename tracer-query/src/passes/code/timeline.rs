@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use anyhow::Result;
 use datafusion::arrow::array::Int64Array;
 use rustc_hash::FxHashMap;
-use tracer_store::rows::Label;
+use tracer_store::rows::{Label, Origin};
 use tracer_store::system::Basis;
 use tracer_store::{Source, Table};
 
@@ -123,7 +123,7 @@ struct Sweep<'a, F> {
     out: F,
 }
 
-/// Returns when the main thread last began or ended an operator, and its place at the very end.
+/// Returns when any thread last began or ended an operator, and the main one's place at the end.
 pub(super) fn sweep(
     rank: &Rank,
     sites: &Sites,
@@ -167,13 +167,16 @@ pub(super) fn sweep(
         }
     }
     let mut standstill = None;
+    threads
+        .values_mut()
+        .for_each(|it| sweep.leave(it, i64::MAX));
+    let active_ns = threads.values().map(|it| it.now_ns).max().unwrap_or(0);
     for thread in threads.values_mut() {
-        sweep.leave(thread, i64::MAX);
         let last = thread
             .stays
             .back()
             .filter(|it| thread.is_main && it.0.end > thread.now_ns);
-        standstill = standstill.or(last.map(|it| (thread.now_ns, it.1)));
+        standstill = standstill.or(last.map(|it| (active_ns, it.1)));
         sweep.between(thread, i64::MAX, None);
     }
     Ok(standstill)
@@ -385,7 +388,8 @@ fn set_apart(stays: Vec<(Span, u32, Basis)>) -> VecDeque<(Span, u32, Basis)> {
     apart.into()
 }
 
-/// Hands over the place, the step and the time of each kernel and copy.
+/// Hands over the place, the step and the time of each kernel and copy. A collective has no place,
+/// since DDP starts one from whichever layer fills a bucket, and it waits for the other ranks.
 pub(super) fn work(
     rank: &Rank,
     sites: &Sites,
@@ -411,9 +415,10 @@ pub(super) fn work(
     })?;
     const WORK: [&str; 3] = ["op_id", "step", "dur_ns"];
     for group in rank.work() {
-        let columns = group.read(&WORK)?;
+        let columns = group.read(&[&WORK[..], &["origin"]].concat())?;
+        let origins = columns.text("origin");
         let [ops, steps, durations] = WORK.map(|name| columns.integers(name));
-        for row in 0..columns.len() {
+        for row in (0..columns.len()).filter(|&row| origins.get(row) != Origin::Collective.text()) {
             let packed = known(&ops, row)
                 .and_then(|it| ids.place(it))
                 .map(|it| places[it]);
