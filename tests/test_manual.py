@@ -121,8 +121,7 @@ def test_the_tutorial_finds_the_slow_line_and_proves_the_fix(reader):
     assert_blames_the_input(reader, report)
 
     slow_line = re.search(r"examples/digits.py:\d+", reader.shown[report])[0]
-    in_steps = "SELECT source_line FROM samples WHERE step > 0 GROUP BY 1 ORDER BY count(*) DESC"
-    assert reader.json(f'systrace sql slow "{in_steps}"')[0]["source_line"].endswith(slow_line)
+    assert reader.json(report)["input_lines"][0]["source_line"].endswith(slow_line)
     assert slow_line in reader.printed[report]
     [excerpt] = [command for command in reader.shown if command.startswith("sed ")]
     assert reader.printed[excerpt] == reader.shown[excerpt]

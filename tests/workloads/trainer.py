@@ -41,7 +41,8 @@ class Announce(transformers.TrainerCallback):
 
 def main(device, name=None):
     if name:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+        # By default it would download native kernels on a GPU, and run them.
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, use_kernels=False)
     else:
         config = transformers.GPT2Config(n_layer=6, n_embd=32, n_head=2, vocab_size=64)
         model = transformers.GPT2LMHeadModel(config)

@@ -3,7 +3,7 @@
 use tracer_query::text::{count, duration, metric, percent, printable, ratio};
 use tracer_store::sites::label;
 
-use super::model::{NOTABLE, Verdict, named};
+use super::model::{Bound, NOTABLE, Verdict, named};
 use crate::facts::Report;
 use crate::facts::code::{Death, Growth, Spot};
 
@@ -114,6 +114,7 @@ pub(super) fn add_evidence(report: &Report, verdict: &mut Verdict) {
             .iter()
             .any(|it| it.name == name && it.share >= NOTABLE)
     };
+    let step_ns = report.steps.as_ref().map_or(0, |it| it.total_ns);
     let mut found = Vec::new();
     if let Some(most) = code.input_lines.first().filter(|_| matters("dataloader")) {
         let share = percent(ratio(
@@ -129,7 +130,6 @@ pub(super) fn add_evidence(report: &Report, verdict: &mut Verdict) {
         ("asleep", &code.sleep_lines, "sleeps"),
         ("python", &code.python_lines, "runs between ops"),
     ] {
-        let step_ns = report.steps.as_ref().map_or(0, |it| it.total_ns);
         let most = lines
             .first()
             .filter(|it| matters(part) && it.total_ns >= step_ns / 50);
@@ -155,7 +155,17 @@ pub(super) fn add_evidence(report: &Report, verdict: &mut Verdict) {
             duration(most.total_ns as f64)
         ));
     }
-    for odd in code.odd_layers.iter().take(MOST_ODD_LAYERS) {
+    // A device's time is worth knowing even while the host holds it up.
+    let least_ns = if verdict.bound == Bound::Cpu {
+        step_ns / 50 / (report.ranks.rows.len() as i64 + report.ranks.left_out as i64).max(1)
+    } else {
+        0
+    };
+    let odd_ones = code
+        .odd_layers
+        .iter()
+        .filter(|it| it.total_ns - it.usual_ns >= least_ns);
+    for odd in odd_ones.take(MOST_ODD_LAYERS) {
         found.push(format!(
             "The {} pass of {} ({}) takes {}, against {} for each of the {} like it.{}",
             odd.direction,
