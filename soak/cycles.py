@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jobs.failure import require
+from jobs.failure import Failure, require
 from jobs.job import Job
 from jobs.process import wait_until
 from soak import debuggers, residue
@@ -80,11 +80,24 @@ class Cycle:
     def check_linkage(self) -> None:
         """A killed tracer's sidecar takes a moment to notice."""
 
-        def is_restored() -> bool:
-            now = Linkage(self.job.pid)
-            return not now.switched() and now.protections() == self.untraced.protections
+        def changes() -> list[object]:
+            now, before = Linkage(self.job.pid), self.untraced.protections
+            pages = now.protections()
+            names = sorted(it for it in {*pages, *before} if pages.get(it) != before.get(it))
+            return [*now.switched(), *((it, before.get(it), pages.get(it)) for it in names)]
 
-        wait_until(is_restored, "no slot points into the sidecar, and pages have their protections")
+        def is_restored() -> bool:
+            # This one stays until the job's next CUDA call, which an idle job has to be asked for.
+            if any(
+                it.symbol.startswith("cuptiSubscribe") for it in Linkage(self.job.pid).switched()
+            ):
+                self.check_job()
+            return not changes()
+
+        try:
+            wait_until(is_restored, "slots and pages are as they were")
+        except Failure as failure:
+            raise Failure(f"{failure}: {changes()[:5]}") from None
 
 
 def plain(cycle: Cycle) -> None:
