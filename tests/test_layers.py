@@ -115,6 +115,16 @@ def test_slow_layers_are_found_under_trainer(trace, device):
     assert "The backward pass of transformer.h.4.attn.c_proj (Conv1D)" in reports.text(trace.path)
 
 
+def profile_with_stacks(start, workload, steps, folder):
+    file = folder / "profile.json"
+    with start() as running:
+        running.load(f"troubles.{workload}")
+        running.start_profiler(with_stack=True)
+        running.run(steps)
+        running.ask("stop_profiler", str(file))
+    return file
+
+
 def attribution(events):
     """Kernel time by (innermost module, direction), from the file's own links and nesting."""
     spans = [it for it in events if it.get("ph") == "X"]
@@ -148,12 +158,7 @@ def attribution(events):
 
 
 def test_an_imported_file_agrees_with_its_own_modules_and_flows(tmp_path):
-    file = tmp_path / "profile.json"
-    with gpu.start() as running:
-        running.load("troubles.on_gpu")
-        running.start_profiler(with_stack=True)
-        running.run(3)
-        running.ask("stop_profiler", str(file))
+    file = profile_with_stacks(gpu.start, "on_gpu", 3, tmp_path)
     events, trace = json.loads(file.read_text())["traceEvents"], Trace(tmp_path, file.name)
     layers, expected = trace.sql("SELECT * FROM layers"), attribution(events)
     calls = Counter(it["name"].split()[1] for it in events if it["name"].startswith("nn.Module: "))
@@ -169,12 +174,7 @@ def test_an_imported_file_agrees_with_its_own_modules_and_flows(tmp_path):
 
 
 def test_an_imported_files_slow_function_is_named(tmp_path):
-    file = tmp_path / "profile.json"
-    with job.fork() as running:
-        running.load("troubles.sleeping")
-        running.start_profiler(with_stack=True)
-        running.run(5)
-        running.ask("stop_profiler", str(file))
+    file = profile_with_stacks(job.fork, "sleeping", 5, tmp_path)
     spans = [
         it
         for it in json.loads(file.read_text())["traceEvents"]
