@@ -39,8 +39,7 @@ const COUNTERS: [(&str, i64); 2] = [("private_bytes", 32 << 20), ("gpu_memory_by
 type Floors = [Option<i64>; SLICES];
 
 fn run(rank: &Rank, _: &Paces) -> Result<Vec<RecordBatch>> {
-    let (mut rows, mut steps) = (Rows::new(&PASS.makes[0]), rank.steps()?);
-    steps.sort_by_key(|it| it.span.start);
+    let (mut rows, steps) = (Rows::new(&PASS.makes[0]), rank.steps_in_order()?);
     let steps = steps.get(SKIPPED_STEPS..).unwrap_or_default();
     if steps.len() < SLICES {
         return Ok(vec![rows.finish(rank.rank)?]);

@@ -59,8 +59,7 @@ impl Paces {
 /// Each step's number, with its times on the host and at the job's pace.
 pub(crate) fn paced_steps(trace: &Snapshot, rank: i32) -> Result<Vec<(i64, [Span; 2])>> {
     let rank = Rank::one(trace, rank, READS)?;
-    let mut on_host = rank.steps()?;
-    on_host.sort_by_key(|it| it.span.start);
+    let on_host = rank.steps_in_order()?;
     let both = on_host.into_iter().zip(steps(&rank)?);
     Ok(Vec::from_iter(
         both.map(|(host, paced)| (host.step, [host.span, paced.span])),
@@ -77,8 +76,7 @@ struct Work {
 
 /// In order of start, at the job's pace.
 pub(super) fn steps(rank: &Rank) -> Result<Vec<Step>> {
-    let mut steps = rank.steps()?;
-    steps.sort_by_key(|it| it.span.start);
+    let steps = rank.steps_in_order()?;
     let mut work = FxHashMap::<i64, Work>::default();
     for group in rank.work().filter(|_| !steps.is_empty()) {
         const NAMES: [&str; 3] = ["step", "start_ns", "dur_ns"];

@@ -115,6 +115,13 @@ impl Rank {
         Ok(all)
     }
 
+    /// As [`Self::steps`], in order of start.
+    pub(super) fn steps_in_order(&self) -> Result<Vec<Step>> {
+        let mut steps = self.steps()?;
+        steps.sort_by_key(|it| it.span.start);
+        Ok(steps)
+    }
+
     /// Whether another profiler recorded it.
     pub(super) fn is_imported(&self) -> Result<bool> {
         let mut is_imported = false;

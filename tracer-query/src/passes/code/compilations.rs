@@ -9,7 +9,7 @@ use tracer_store::sites::Activity;
 use tracer_store::system::Basis;
 
 use super::sites::Sites;
-use super::timeline::{self, host_steps, scan_stays};
+use super::timeline::{self, scan_stays};
 use crate::parts::known;
 use crate::passes::intervals::Span;
 use crate::passes::pace::Paces;
@@ -71,7 +71,7 @@ pub(in crate::passes) fn find(rank: &Rank, sites: &Sites) -> Result<Vec<Compilat
         }
     })?;
 
-    let steps = host_steps(rank)?;
+    let steps = rank.steps_in_order()?;
     let function = |site: Option<u32>| sites.get(site?).compiled.as_ref();
     let (mut all, mut last_tid) = (Vec::<Compilation>::new(), None);
     for ((tid, times, site), is_first) in seen.into_iter().zip(is_first) {

@@ -42,7 +42,7 @@ pub fn costs(
     group_of: impl Fn(Option<i64>, bool) -> Option<usize>,
 ) -> Result<Vec<Cost>> {
     let rank = Rank::one(trace, rank, timeline::READS)?;
-    let (sites, steps) = (Sites::read(&rank)?, timeline::host_steps(&rank)?);
+    let (sites, steps) = (Sites::read(&rank)?, rank.steps_in_order()?);
     let mut sums = FxHashMap::<(Place, bool, usize), i64>::default();
     let mut add = |place, step, on_device, ns| {
         if let Some(group) = group_of(step, on_device) {

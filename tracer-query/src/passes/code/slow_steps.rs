@@ -166,7 +166,7 @@ fn cause_name(part: &str) -> &str {
 
 impl<'a> Survey<'a> {
     fn of(rank: &Rank, sites: &'a Sites, steps: &[Step]) -> Result<Self> {
-        let (mut survey, on_host) = (Self::default(), timeline::host_steps(rank)?);
+        let (mut survey, on_host) = (Self::default(), rank.steps_in_order()?);
         let mut longest: Vec<_> = steps.iter().collect();
         longest.sort_by_key(|it| -length(it));
         let longest = longest.iter().take(MOST_PLACED);

@@ -16,7 +16,7 @@ use super::sites::Sites;
 use crate::parts::{Columns, Decode, InStartOrder, Text, known};
 use crate::passes::ids::Ids;
 use crate::passes::intervals::{Span, Union, length_within, within};
-use crate::passes::rank::{Rank, Step, span};
+use crate::passes::rank::{Rank, span};
 
 pub(super) const READS: &[(Table, &str)] = &[
     (Table::Ops, "start_ns"),
@@ -429,13 +429,6 @@ pub(super) fn work(
         }
     }
     Ok(())
-}
-
-/// In order of start.
-pub(super) fn host_steps(rank: &Rank) -> Result<Vec<Step>> {
-    let mut steps = rank.steps()?;
-    steps.sort_by_key(|it| it.span.start);
-    Ok(steps)
 }
 
 struct Ops {
