@@ -197,6 +197,7 @@ fn whereabouts(
         (Table::Ops, "start_ns"),
         (Table::Stays, "start_ns"),
         (Table::Sites, "id"),
+        (Table::Samples, "time_ns"),
     ];
     let rank = Rank::one(trace, member.rank, &tables)?;
     let (mut states, mut ops, mut lines) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
@@ -232,6 +233,17 @@ fn whereabouts(
             *lines.entry(line.to_owned()).or_default() += times.end - times.start.max(since_ns);
         }
     })?;
+    // A trace may have samples and no stays.
+    if lines.is_empty() {
+        rank.scan(Table::Samples, &["pid", "time_ns", "source_line"], |it| {
+            let [pids, times] = ["pid", "time_ns"].map(|name| it.integers(name));
+            let places = it.text("source_line");
+            let is_since = |row| pids.value(row) == member.pid && times.value(row) > since_ns;
+            for row in (0..it.len()).filter(|&row| is_since(row) && places.has(row)) {
+                *lines.entry(places.get(row).to_owned()).or_default() += 1;
+            }
+        })?;
+    }
     let greatest =
         |all: BTreeMap<String, i64>| all.into_iter().max_by_key(|it| it.1).map(|it| it.0);
     Ok([states, ops, lines].map(greatest))
