@@ -105,6 +105,8 @@ fn write_rank(trace: &Path, rank: i32, ranks: i32, is_late: bool) -> Result<(), 
             probed: true,
             source: StepSource::Optimizer,
             microbatches: Some(1),
+            tid: None,
+            phase: None,
         });
         if (step + 1) % STEPS_A_PART == 0 {
             job.writer.roll(&coverage)?;

@@ -183,6 +183,8 @@ mod tests {
                 probed: true,
                 source: StepSource::Optimizer,
                 microbatches: None,
+                tid: None,
+                phase: None,
             }
         });
         let steps: Vec<_> = steps.collect();

@@ -154,6 +154,19 @@ pub struct StepRow {
     pub probed: bool,
     pub source: StepSource,
     pub microbatches: Option<u64>,
+    /// The thread of a step that ends with its own work, as a request does. Such steps may have
+    /// time between them, and those of several threads may overlap.
+    pub tid: Option<Tid>,
+    pub phase: Option<StepPhase>,
+}
+
+/// The `steps.phase` column: what a language model does in a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum StepPhase {
+    Prefill,
+    Decode,
+    /// Prompts and running requests in one batch.
+    Mixed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -276,6 +289,10 @@ pub enum StepSource {
     Backward,
     DataLoader,
     Named,
+    /// A call of a function that is known to be a server's or a framework's step.
+    Function,
+    /// The period of the operators or the launches.
+    Pattern,
     /// An imported file marks its own steps.
     Profiler,
 }
@@ -361,8 +378,11 @@ labels!(StepSource {
     Backward => "backward",
     DataLoader => "dataloader",
     Named => "step_on",
+    Function => "function",
+    Pattern => "pattern",
     Profiler => "profiler",
 });
+labels!(StepPhase { Prefill => "prefill", Decode => "decode", Mixed => "mixed" });
 labels!(Backend {
     Nccl => "nccl",
     Hccl => "hccl",

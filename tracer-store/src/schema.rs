@@ -141,6 +141,8 @@ impl Table {
                 required("probed", Boolean),
                 required("source", Utf8),
                 optional("microbatches", Int64),
+                optional("tid", Int64),
+                optional("phase", Utf8),
             ],
             Table::Collectives => vec![
                 required("name", Utf8),

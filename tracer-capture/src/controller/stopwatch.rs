@@ -297,6 +297,8 @@ mod tests {
             probed: true,
             source: StepSource::Optimizer,
             microbatches: None,
+            tid: None,
+            phase: None,
         }
     }
 

@@ -135,6 +135,8 @@ fn run<'a>(
                     .all(|it| it.is_on(start_ns) == Some(true)),
                 source: StepSource::Optimizer,
                 microbatches: None,
+                tid: None,
+                phase: None,
             };
             if begin_ns == i64::MAX || start_ns >= begin_ns {
                 steps.extend((start_ns >= begin_ns).then_some(step));

@@ -211,6 +211,8 @@ mod tests {
                 probed: true,
                 source,
                 microbatches: None,
+                tid: None,
+                phase: None,
             };
             timetable.saw_step(&row, mode.ops);
         }

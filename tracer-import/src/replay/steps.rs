@@ -31,6 +31,8 @@ pub fn marked_steps(
             probed: facts.map_or(process.has_spans, |it| it.probed),
             source: facts.map_or(StepSource::Profiler, |it| it.source),
             microbatches: facts.and_then(|it| it.microbatches),
+            tid: None,
+            phase: None,
         })
     });
     let mut whole: Vec<_> = whole.collect();

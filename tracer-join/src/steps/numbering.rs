@@ -39,6 +39,8 @@ impl Numbering {
                 probed: true,
                 source: boundary.source,
                 microbatches: Some(boundary.passes - last.passes).filter(|&passes| passes > 0),
+                tid: None,
+                phase: None,
             });
         }
         self.last = Some(boundary);

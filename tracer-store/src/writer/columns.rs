@@ -185,6 +185,8 @@ impl Row for StepRow {
             flags(rows, |row| Some(row.probed)),
             labels(rows, |row| row.source),
             optional_ints(rows, |row| row.microbatches.and_then(signed)),
+            optional_ints(rows, |row| Some(shared.thread_id(row.tid?))),
+            texts(rows, |row| row.phase.map(Label::text)),
         ]
     }
 }
