@@ -89,8 +89,8 @@ def test_a_named_range_starts_each_step(name, cpu_job, trace):
     with systrace.attach(cpu_job.pid, trace, "--step-on", name):
         log = cpu_job.run(8)
     starts = trace.column(f"SELECT start_ns FROM steps WHERE {during(log)} ORDER BY step")
-    # The last step has no end.
-    for start_ns, entry in zip(starts, log[:-1], strict=True):
+    # A range is a request, and ends by itself. An operator's last step has no end.
+    for start_ns, entry in zip(starts, log if name == "request" else log[:-1], strict=True):
         assert entry["start_ns"] <= start_ns <= entry["inside_ns"]
     steps = trace.column(f"SELECT step FROM ops WHERE name = '{name}' ORDER BY start_ns")
     assert steps[:7] == list(range(7))

@@ -53,11 +53,18 @@ pub trait Observer {
 
 /// Makes the folder `trace`, which must not exist, from files and folders of files. Returns what
 /// each rank holds. If it fails, the folder is removed again.
-pub fn import(inputs: &[PathBuf], trace: &Path, observer: &dyn Observer) -> Result<Vec<Progress>> {
+///
+/// `step_on` names what makes steps, in place of any that the files mark.
+pub fn import(
+    inputs: &[PathBuf],
+    trace: &Path,
+    step_on: Option<&str>,
+    observer: &dyn Observer,
+) -> Result<Vec<Progress>> {
     let files = files::find(inputs)?;
     Writer::create_folder(trace)?;
     observer.created();
-    let imported = import_files(inputs, &files, trace, observer);
+    let imported = import_files(inputs, &files, trace, step_on, observer);
     if imported.is_err() {
         // Why the import failed matters more than why this does.
         let _ = std::fs::remove_dir_all(trace);
@@ -69,9 +76,10 @@ fn import_files(
     inputs: &[PathBuf],
     files: &[Candidate],
     trace: &Path,
+    step_on: Option<&str>,
     observer: &dyn Observer,
 ) -> Result<Vec<Progress>> {
-    let mut import = Import::new(files, trace, observer)?;
+    let mut import = Import::new(files, trace, step_on, observer)?;
     let (mut recordings, mut skipped) = (Vec::<Recording>::new(), Vec::new());
     let (mut waiting, mut kept_bytes) = (Vec::new(), 0);
     let mut profiles = Vec::new();
@@ -139,7 +147,12 @@ struct Import<'a> {
 }
 
 impl<'a> Import<'a> {
-    fn new(files: &[Candidate], trace: &'a Path, observer: &'a dyn Observer) -> Result<Self> {
+    fn new(
+        files: &[Candidate],
+        trace: &'a Path,
+        step_on: Option<&'a str>,
+        observer: &'a dyn Observer,
+    ) -> Result<Self> {
         let mut folder_flaws = Flaws::default();
         for file in files {
             if let Some(flaw) = file.stands_for_a_trace() {
@@ -149,7 +162,7 @@ impl<'a> Import<'a> {
         Ok(Self {
             trace,
             observer,
-            replayer: Replayer::new(trace)?,
+            replayer: Replayer::new(trace, step_on)?,
             folder_flaws,
             total_bytes: files.iter().map(|it| it.bytes).sum::<u64>().max(1) as f64,
             bytes_done: 0.0,
@@ -189,6 +202,7 @@ impl<'a> Import<'a> {
     }
 
     fn finish(self, profiles: Vec<(&Candidate, Profile)>) -> Result<Vec<Progress>> {
+        (self.replayer.complaint.iter()).for_each(|it| self.observer.warn(it));
         let unlaunched = self.replayer.unlaunched;
         if unlaunched > 0 {
             self.observer.warn(&format!(

@@ -4,6 +4,9 @@ use std::sync::Arc;
 
 use tracer_store::sites::{Activity, Layer, LayerCall, Site};
 
+/// How torch.profiler names the call of a module. Its class and a count follow: `Linear_3`.
+pub const MODULE_SPAN: &str = "nn.Module: ";
+
 /// Whose code a frame runs. A site's line is the innermost of the highest that it has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Owner {
@@ -62,15 +65,20 @@ impl Frame {
         }
     }
 
-    /// From the name of a span of torch.profiler's: `file(line): function`.
+    /// From a name such as `file(line): function`.
     pub fn of_span(name: &str) -> Self {
-        let parse = || {
-            let (place, function) = name.split_once("): ")?;
-            let (file, line) = place.rsplit_once('(')?;
-            Some(Self::new(function, file, line.parse().ok()?))
-        };
-        parse().unwrap_or_else(|| Self::without_place(name))
+        match parse_span(name) {
+            Some((function, file, line)) => Self::new(function, file, line),
+            None => Self::without_place(name),
+        }
     }
+}
+
+/// The function, the file and the line in the name of a span of torch.profiler's.
+pub fn parse_span(name: &str) -> Option<(&str, &str, i32)> {
+    let (place, function) = name.split_once("): ")?;
+    let (file, line) = place.rsplit_once('(')?;
+    Some((function, file, line.parse().ok()?))
 }
 
 fn owner_of(file: &str) -> Owner {

@@ -25,6 +25,9 @@ mod time;
 pub use inputs::count_flops;
 pub use recorder::Recorder;
 pub use replay::{Described, Launch, Replay, Sourced, WholeCall, WholeSpan};
-pub use steps::{StepFinder, StepWatch, Timetable, WatchedStep};
+pub use steps::{
+    CallStack, CallStackBuilder, PythonCall, StepFinder, StepWatch, Timetable, WatchedStep,
+    nearest_names,
+};
 pub use stream::{Join, Selection, SourceEvent, Whereabouts};
 pub use time::is_interval;

@@ -7,6 +7,7 @@ use tracer_store::rows::Origin;
 
 use crate::communication;
 use crate::demangle::demangle;
+use crate::steps::names_python_span;
 
 /// The part that a span plays in a training loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,8 +17,52 @@ pub enum Phase {
     ScalerUpdate,
     Backward,
     DataLoader,
-    /// The span that the user says starts a step.
+    /// A framework's call of its training function.
+    Function,
+    /// The range or the Python function that the user says is a step, or starts one.
     Named,
+    /// The operator that the user says starts a step.
+    NamedOp,
+}
+
+/// What an operator or a CUDA call is for, as far as that tells a step from a layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// It is work that only a model does.
+    Computes,
+    /// It looks up a model's input.
+    Embeds,
+    /// It may sum up some steps for a log, or be the last of a model.
+    Reports,
+    /// It hands a number to Python.
+    Reads,
+    Synchronizes,
+    Other,
+}
+
+impl Purpose {
+    pub fn of_call(class: CallClass) -> Self {
+        match class {
+            CallClass::Launch | CallClass::GraphLaunch => Self::Computes,
+            CallClass::Sync => Self::Synchronizes,
+            _ => Self::Other,
+        }
+    }
+
+    fn of_operator(name: &str) -> Self {
+        const MODELS: &str = "mm matmul linear conv attention einsum lstm gru rnn transformer";
+        const REPORTS: &str = "mean sum max min argmax std norm linalg_vector_norm stack cat eq \
+            div mul to _to_copy copy_ clone detach select";
+        match name.strip_prefix("aten::") {
+            None if name.contains("c10d") => Self::Other,
+            None => Self::Computes,
+            Some("embedding") => Self::Embeds,
+            Some("item" | "_local_scalar_dense" | "is_nonzero") => Self::Reads,
+            Some(name) if REPORTS.split(' ').any(|it| it == name) => Self::Reports,
+            Some(name) if MODELS.split(' ').any(|it| name.contains(it)) => Self::Computes,
+            Some(_) => Self::Other,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +77,7 @@ pub enum Role {
 pub struct Meanings {
     /// A role, and the kind of span that has it.
     spans: Vec<Option<(SpanKind, Role)>>,
+    purposes: Vec<Option<Purpose>>,
     kernels: Vec<Option<(NameId, Origin)>>,
     collectives: Vec<Option<Option<(Backend, Operation)>>>,
     collective_kernels: Vec<Option<Option<(Backend, Operation)>>>,
@@ -44,16 +90,30 @@ impl Meanings {
         self.spans.clear();
     }
 
+    pub fn has_step_on(&self) -> bool {
+        self.step_on.is_some()
+    }
+
     pub fn role(&mut self, kind: SpanKind, name: NameId, names: &Names) -> Role {
+        let is_named = |text: &str| {
+            (self.step_on.as_deref()).is_some_and(|it| it == text || names_python_span(it, text))
+        };
         let (owner, role) = cached(&mut self.spans, name, || match names.get(name) {
-            text if self.step_on.as_deref() == Some(text) => (kind, Role::Phase(Phase::Named)),
+            text if is_named(text) => (kind, Role::Phase(Phase::Named)),
             text => span_role(text),
         });
-        if owner == kind || role == Role::Phase(Phase::Named) {
-            role
-        } else {
-            Role::Plain
+        match role {
+            Role::Phase(Phase::Named) if kind == SpanKind::Op => Role::Phase(Phase::NamedOp),
+            _ if owner == kind || role == Role::Phase(Phase::Named) => role,
+            _ => Role::Plain,
         }
+    }
+
+    #[inline]
+    pub fn purpose(&mut self, operator: NameId, names: &Names) -> Purpose {
+        cached(&mut self.purposes, operator, || {
+            Purpose::of_operator(names.get(operator))
+        })
     }
 
     /// The collective that a span with this name is.
@@ -99,6 +159,7 @@ fn span_role(name: &str) -> (SpanKind, Role) {
         (Some(("Optimizer.step", _)), _) => annotation(Phase::Optimizer),
         (Some(("Optimizer.zero_grad", _)), _) => annotation(Phase::ZeroGrad),
         (Some(("enumerate(DataLoader)", _)), _) => annotation(Phase::DataLoader),
+        (Some(("Step", _)), _) => annotation(Phase::Function),
         (_, Some(("aten", "_amp_update_scale_"))) => {
             (SpanKind::Op, Role::Phase(Phase::ScalerUpdate))
         }

@@ -18,6 +18,7 @@ use tracer_store::{Error, Folder, InflationRow, Process, Progress, Source, Tier}
 
 use crate::flight::{Flight, Incident, Trigger};
 use crate::live::{Glance, Live};
+use crate::steps::CallStack;
 use crate::stream::{Inference, Join, Selection, SourceEvent};
 
 /// How often rows become visible to readers, and safe from the tracer's death.
@@ -114,7 +115,9 @@ impl Recorder {
 
     /// Writes nothing. Call [`Self::glance`] every second or so, which also forgets old rows.
     pub fn live() -> Recorder {
-        Self::to(Outlet::Live(Box::default()))
+        let mut recorder = Self::to(Outlet::Live(Box::default()));
+        recorder.join.hurry_steps();
+        recorder
     }
 
     pub fn is_live(&self) -> bool {
@@ -153,9 +156,19 @@ impl Recorder {
         self.join.select(selection);
     }
 
-    /// Starts a step at each outermost span with this name, and nowhere else.
+    /// Takes steps from the spans or the Python function with this name, and from nothing else.
     pub fn step_on(&mut self, name: &str) {
         self.join.step_on(name);
+    }
+
+    /// Looks for no steps in operators or calls, as those are to be recorded only now and then.
+    pub fn only_marked_steps(&mut self) {
+        self.join.only_marked_steps();
+    }
+
+    /// The Python stack of the span that has just opened.
+    pub fn stack(&mut self, tid: Tid, stack: &Arc<CallStack>) {
+        self.join.stack(tid, stack);
     }
 
     /// Whether the spans given to [`Self::host`] tell of steps, as they do by default.

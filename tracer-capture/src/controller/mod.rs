@@ -74,6 +74,8 @@ pub struct Controller<'a> {
     counted_from_ns: Option<i64>,
     end_ns: i64,
     has_steps_to_time: bool,
+    /// Whether the steps are found in operators or calls, which must then stay on between windows.
+    has_unmarked_steps: bool,
     /// When the job was last seen not to be stopped.
     running_ns: i64,
     actions: Vec<Action>,
@@ -92,6 +94,7 @@ impl<'a> Controller<'a> {
             counted_from_ns: None,
             end_ns: i64::MAX,
             has_steps_to_time: false,
+            has_unmarked_steps: false,
             running_ns: 0,
             actions: Vec::new(),
         }
@@ -127,7 +130,14 @@ impl<'a> Controller<'a> {
 
     pub fn inflation(&self, had_ops: bool, had_device: bool) -> Vec<InflationRow> {
         let is_budgeted = self.settings.budget.is_some();
-        self.stopwatch.rows(is_budgeted, had_ops, had_device)
+        let mut rows = self.stopwatch.rows(is_budgeted, had_ops, had_device);
+        let unknown = rows
+            .iter_mut()
+            .filter(|it| it.step_ns.is_none() || it.part != "baseline");
+        for row in unknown.filter(|_| self.has_unmarked_steps) {
+            row.note = Some("the job marks no steps, so they cannot be timed untraced".into());
+        }
+        rows
     }
 
     fn count_steps(&mut self, now_ns: i64, seen: &Observations) {
@@ -136,8 +146,14 @@ impl<'a> Controller<'a> {
         }
         self.stopwatch.note(seen.actual, now_ns);
         self.pace.shift_steps(seen.step_shift);
-        for WatchedStep { row: step, ops } in &seen.steps {
-            self.has_steps_to_time = step.step as usize >= LEAST_STEPS;
+        for WatchedStep {
+            row: step,
+            ops,
+            is_unmarked,
+        } in &seen.steps
+        {
+            self.has_steps_to_time = step.step as usize >= LEAST_STEPS && !is_unmarked;
+            self.has_unmarked_steps = *is_unmarked;
             let has_shapes = self.shapes.was_in_sample(step, *ops);
             let was_switching = self.stopwatch.saw_step(step, has_shapes).is_none();
             if step.start_ns + step.dur_ns <= self.end_ns {
@@ -235,7 +251,7 @@ impl<'a> Controller<'a> {
         self.switch(Mode::ALL, now_ns);
         self.actions.push(Action::Begin(begin_ns));
         self.stopwatch.begin(begin_ns);
-        self.has_steps_to_time = false;
+        (self.has_steps_to_time, self.has_unmarked_steps) = (false, false);
         self.pace = Pace::new(&self.settings, begin_ns, self.stopwatch.baseline_ns());
         Phase::Recording
     }
@@ -254,7 +270,14 @@ impl<'a> Controller<'a> {
             return self.end(now_ns, seen);
         };
         warning.inspect(|note| self.warn(note));
-        self.switch(mode, now_ns);
+        self.switch(
+            if self.has_unmarked_steps {
+                Mode::ALL
+            } else {
+                mode
+            },
+            now_ns,
+        );
         let is_kept = self.has_ops(seen) && !seen.is_unwanted && self.pace.keeps_steps(now_ns);
         let sample = self.shapes.sample(now_ns, is_kept);
         self.actions.extend(sample.map(Action::SampleShapes));

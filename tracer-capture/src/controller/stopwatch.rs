@@ -136,10 +136,12 @@ impl Stopwatch {
     pub fn saw_step(&mut self, step: &StepRow, has_shapes: bool) -> Option<Mode> {
         // Fetches or micro-batches may have passed for steps, and are no measure for real ones.
         let strength = match step.source {
-            StepSource::DataLoader => 0,
-            StepSource::Backward => 1,
-            StepSource::ZeroGrad => 2,
-            _ => 3,
+            StepSource::Pattern => 0,
+            StepSource::Function if step.tid.is_some() => 0,
+            StepSource::DataLoader => 1,
+            StepSource::Backward => 2,
+            StepSource::ZeroGrad => 3,
+            _ => 4,
         };
         match strength.cmp(&self.strength) {
             Ordering::Less => return None,

@@ -144,6 +144,7 @@ fn run<'a>(
                 ended.push(WatchedStep {
                     row: step,
                     ops: spans,
+                    is_unmarked: false,
                 });
                 number += 1;
             }

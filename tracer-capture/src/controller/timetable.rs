@@ -67,8 +67,10 @@ impl Timetable {
             self.step_ns
                 .map_or(step.dur_ns, |ns| step.dur_ns.min(ns + ns / 8 + 1)),
         );
-        self.is_proved = !matches!(step.source, StepSource::Backward | StepSource::DataLoader)
-            || self.step >= PROOF_STEPS
+        self.is_proved = !matches!(
+            step.source,
+            StepSource::Backward | StepSource::DataLoader | StepSource::Pattern
+        ) || self.step >= PROOF_STEPS
             || self
                 .first_start_ns
                 .is_some_and(|first| step.start_ns - first > PROOF_NS);
@@ -119,7 +121,7 @@ impl Timetable {
                 self.missed
             ));
         }
-        let hint = "the job showed no steps. Name the range or op that starts one with --step-on";
+        let hint = "the job showed no steps. Name the function, range or op that starts one with --step-on";
         let unreached = match &self.windows {
             Windows::Steps(steps) => {
                 let first_seen = self

@@ -4,10 +4,12 @@ mod layers;
 mod namer;
 mod process;
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use rustc_hash::FxHashMap;
 use tracer_common::stacks::{PythonFrame, PythonLayout};
-use tracer_join::{Recorder, Whereabouts};
+use tracer_join::{CallStack, Recorder, Whereabouts};
 use tracer_process::job::Job;
 use tracer_store::sites::{Activity, Site, SiteId};
 use tracer_store::system::Thread;
@@ -24,6 +26,13 @@ const RETRY_NS: i64 = 100_000_000;
 const TRIES_TO_FAIL: u32 = 4;
 const QUICK_TRIES: u32 = 50;
 
+/// What one of the sidecar's keys stands for.
+pub struct Stack {
+    /// `None` if the trace has no room for it.
+    pub site: Option<Whereabouts>,
+    pub calls: Arc<CallStack>,
+}
+
 #[derive(Default)]
 pub struct Sites {
     job: Option<Process>,
@@ -32,7 +41,9 @@ pub struct Sites {
     /// What the sidecar has yet to be told.
     news: Option<PythonLayout>,
     /// The sidecar's keys since it was last told, and from before that.
-    keys: [FxHashMap<u64, Whereabouts>; 2],
+    keys: [FxHashMap<u64, Stack>; 2],
+    /// What `--step-on` names.
+    pub step_on: Option<String>,
     /// Stacks that are named again with the next model. A capture that begins in the backward pass
     /// meets checkpointed layers before their model.
     early: Vec<(u64, Vec<PythonFrame>)>,
@@ -89,8 +100,9 @@ impl Sites {
         let Some(Process { namer, .. }) = self.job.as_mut().filter(|_| is_new) else {
             return;
         };
-        let found = store(namer.site(frames, is_cut, false), recorder);
-        self.keys[0].extend(found.map(|it| (key, it)));
+        let calls = Arc::new(namer.call_stack(frames, self.step_on.as_deref()));
+        let site = store(namer.site(frames, is_cut, false), recorder);
+        self.keys[0].insert(key, Stack { site, calls });
         if namer.lacks_model && self.early.len() < MAX_EARLY {
             self.early.push((key, frames.to_vec()));
         } else if namer.take_new_model() {
@@ -103,7 +115,17 @@ impl Sites {
 
     #[inline]
     pub fn get(&self, key: u64) -> Option<Whereabouts> {
-        self.keys.iter().find_map(|it| it.get(&key)).copied()
+        self.stack(key)?.site
+    }
+
+    #[inline]
+    pub fn stack(&self, key: u64) -> Option<&Stack> {
+        self.keys.iter().find_map(|it| it.get(&key))
+    }
+
+    /// The names of the job's functions that stacks have shown.
+    pub fn functions(&self) -> impl Iterator<Item = &str> {
+        self.job.iter().flat_map(|it| it.namer.functions())
     }
 
     /// Whether a thread is known to run Python. A descendant's are known only if `job` is given.

@@ -6,6 +6,7 @@ use anyhow::Result;
 use rustc_hash::FxHashMap;
 use tracer_common::stacks::{MODULE_CALL, PythonFrame};
 use tracer_join::frames::{Frame, SiteBuilder};
+use tracer_join::{CallStack, CallStackBuilder, PythonCall};
 use tracer_process::job::Job;
 use tracer_process::python::{Code, Interpreter, Layout, Objects};
 use tracer_store::sites::{Activity, CUT, Site};
@@ -18,6 +19,7 @@ const MAX_CACHED: usize = 1 << 16;
 /// An instruction of some code.
 struct Place {
     frame: Frame,
+    line: i32,
     calls_module: bool,
     /// Modules that are called within it are being computed again, apart from their model.
     recomputes: bool,
@@ -113,6 +115,34 @@ impl StackNamer {
         site.finish()
     }
 
+    /// What the frames tell of steps. `step_on` is the name that the user gave.
+    pub fn call_stack(&mut self, frames: &[PythonFrame], step_on: Option<&str>) -> CallStack {
+        let mut stack = CallStackBuilder::new(step_on);
+        for frame in frames.iter().filter(|it| it.code != 0) {
+            let Some(place) = self.place(frame) else {
+                continue;
+            };
+            let is_named = place.calls_module && step_on.is_some();
+            let class = is_named.then(|| self.objects.type_name(frame.first_type));
+            let class = class.flatten().unwrap_or_default();
+            let code = &self.codes[&(frame.code, frame.fingerprint)];
+            stack.frame(&PythonCall {
+                function: &code.name,
+                is_qualified: self.objects.layout.minor >= 11,
+                file: &code.file,
+                line: place.line,
+                instruction: frame.instruction,
+                module: place.calls_module.then_some((frame.first, &*class)),
+            });
+        }
+        stack.finish()
+    }
+
+    /// The names of the functions that stacks have shown.
+    pub fn functions(&self) -> impl Iterator<Item = &str> {
+        self.codes.values().map(|it| &*it.name)
+    }
+
     fn place(&mut self, frame: &PythonFrame) -> Option<Rc<Place>> {
         let code = (frame.code, frame.fingerprint);
         let key = (frame.code, frame.fingerprint, frame.instruction);
@@ -123,8 +153,10 @@ impl StackNamer {
             self.codes.insert(code, self.objects.code(frame)?);
         }
         let code = &self.codes[&code];
+        let line = self.objects.line(code, frame);
         let place = Rc::new(Place {
-            frame: Frame::new(&code.name, &code.file, self.objects.line(code, frame)),
+            frame: Frame::new(&code.name, &code.file, line),
+            line,
             calls_module: code.name.ends_with(MODULE_CALL) && code.file.ends_with("/module.py"),
             recomputes: matches!(
                 code.name.rsplit('.').next(),

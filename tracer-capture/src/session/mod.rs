@@ -367,7 +367,9 @@ impl<'a> Session<'a> {
 
     fn explain(&mut self) {
         let step_on = self.host.router.step_on.as_ref();
-        let unseen = step_on.and_then(|it| it.complaint(self.log.recorder.names()));
+        let (names, sites) = (self.log.recorder.names(), &self.log.sites);
+        let unseen = step_on
+            .and_then(|it| it.complaint(names, sites.functions(), self.options.budget.is_some()));
         for complaint in self.controller.complaints().into_iter().chain(unseen) {
             self.log.warn(Source::Ops, &complaint);
         }
@@ -452,8 +454,7 @@ impl<'a> Session<'a> {
     }
 
     fn prepare_sites(&mut self) {
-        let is_wanted = self.options.level != Level::Minimal && !self.log.recorder.is_live();
-        if is_wanted
+        if self.options.level != Level::Minimal
             && (self.device.has_torch || self.device.has_driver)
             && let Err(error) = self.log.sites.prepare(&self.job, self.log.clock.now())
             && self.device.has_torch

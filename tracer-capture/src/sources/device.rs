@@ -361,7 +361,7 @@ impl Device {
                 DeviceEvent::Kernel(_) | DeviceEvent::Copy(_) => self.launches += 1,
                 _ => {}
             }
-            log.recorder.device(event);
+            host.router.device(event, &mut log.recorder);
         }
     }
 

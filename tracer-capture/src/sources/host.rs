@@ -2,7 +2,7 @@
 //! CUDA's calls, stalls and collectives.
 
 use anyhow::{Context, Result};
-use tracer_join::{StepWatch, WatchedStep};
+use tracer_join::WatchedStep;
 use tracer_process::job::{Job, LibraryKind};
 use tracer_store::event::{CallClass, HostEvent};
 use tracer_store::{Source, Tier};
@@ -79,6 +79,12 @@ impl Host {
             log.console.say(&message);
         }
         log.recorder.steps_from_spans(makes_rows);
+        log.sites.step_on.clone_from(&options.step_on);
+        let mut router = Router::new(options.step_on.as_deref(), makes_rows);
+        if options.budget.is_some() {
+            router.is_intermittent = true;
+            log.recorder.only_marked_steps();
+        }
         Self {
             provider: OpsProvider::choose(options, probes.is_ok()),
             probes: probes.ok(),
@@ -86,7 +92,7 @@ impl Host {
             level: options.level,
             sidecar_failure: None,
             launch_probes: LaunchProbePolicy::default(),
-            router: Router::new(options.step_on.as_deref(), makes_rows),
+            router,
             planned: Vec::new(),
             caveats: Vec::new(),
             ops_since_ns: None,
@@ -147,10 +153,8 @@ impl Host {
         }
     }
 
-    /// Steps count from 0 again, as the trace's do.
     pub fn begin(&mut self, now_ns: i64) {
-        self.router.watch = StepWatch::new(self.router.step_on_name());
-        self.router.window = Some(now_ns..i64::MAX);
+        self.router.begin(now_ns);
     }
 
     pub fn end(&mut self, now_ns: i64) {

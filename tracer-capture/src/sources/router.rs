@@ -7,10 +7,11 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
-use tracer_join::{Recorder, StepWatch};
-use tracer_store::event::{BACKWARD, Ending, HostEvent, SpanKind, SpanToken, Tid};
+use tracer_join::{Recorder, SourceEvent, StepWatch};
+use tracer_store::event::{BACKWARD, DeviceEvent, Ending, HostEvent, SpanKind, SpanToken, Tid};
 
 use super::step_on::StepOn;
+use crate::python::Stack;
 use crate::sidecar::Observed;
 use crate::source_log::SourceLog;
 
@@ -24,6 +25,8 @@ pub struct Router {
     pub window: Option<Range<i64>>,
     /// Whether spans are rows, or only tell of steps.
     makes_rows: bool,
+    /// Whether operators are recorded only now and then, and so cannot tell of steps.
+    pub is_intermittent: bool,
     /// Whether a backward pass is a row too. torch.profiler shows none.
     pub shows_passes: bool,
     /// The probes' events, in order of time.
@@ -39,10 +42,27 @@ impl Router {
             step_on: step_on.map(StepOn::new),
             window: None,
             makes_rows,
+            is_intermittent: false,
             shows_passes: true,
             held: VecDeque::new(),
             active_ns: FxHashMap::default(),
         }
+    }
+
+    /// Steps count from 0 again, as the trace's do.
+    pub fn begin(&mut self, time_ns: i64) {
+        self.watch = StepWatch::new(self.step_on_name());
+        if self.is_intermittent {
+            self.watch.only_marked();
+        }
+        self.window = Some(time_ns..i64::MAX);
+    }
+
+    pub fn device(&mut self, event: DeviceEvent, recorder: &mut Recorder) {
+        if let Some(window) = &self.window {
+            self.watch.device(&event, window);
+        }
+        recorder.device(event);
     }
 
     pub fn step_on_name(&self) -> Option<&str> {
@@ -112,6 +132,15 @@ impl Router {
                 event,
             } => {
                 let time_ns = shift(time_ns);
+                if let SourceEvent::Called(key) = event
+                    && let Some(Stack { calls, .. }) = sites.stack(key)
+                {
+                    self.watch.stack(tid, calls);
+                    recorder.stack(tid, calls);
+                    if let Some(step_on) = &mut self.step_on {
+                        step_on.has_seen_function |= calls.is_in_step_function();
+                    }
+                }
                 if let Some(event) = event.resolve(|key| sites.get(key))
                     && self.is_recording(time_ns)
                 {

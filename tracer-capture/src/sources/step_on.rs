@@ -1,16 +1,15 @@
 //! Tells the user when the span that `--step-on` names never came.
 
 use rustc_hash::FxHashSet;
+use tracer_join::nearest_names;
 use tracer_store::event::NameId;
 use tracer_store::names::Names;
-
-const SUGGESTIONS: usize = 3;
-/// Comparing takes time by the square of a name's length.
-const COMPARED_CHARS: usize = 80;
 
 pub struct StepOn {
     pub name: String,
     seen: FxHashSet<NameId>,
+    /// Whether an operator has run in a Python function of that name.
+    pub has_seen_function: bool,
 }
 
 impl StepOn {
@@ -18,6 +17,7 @@ impl StepOn {
         Self {
             name: name.to_owned(),
             seen: FxHashSet::default(),
+            has_seen_function: false,
         }
     }
 
@@ -25,31 +25,36 @@ impl StepOn {
         self.seen.insert(span);
     }
 
-    pub fn complaint(&self, names: &Names) -> Option<String> {
+    /// `functions` are those that the job's stacks have shown.
+    pub fn complaint<'a>(
+        &self,
+        names: &'a Names,
+        functions: impl Iterator<Item = &'a str>,
+        has_budget: bool,
+    ) -> Option<String> {
         let mut seen: Vec<_> = self.seen.iter().map(|&it| names.get(it)).collect();
-        if seen.contains(&&*self.name) {
+        let spans = seen.len();
+        if seen.contains(&&*self.name) || self.has_seen_function && !has_budget {
             return None;
         }
-        let short =
-            |text: &str| -> String { text.to_lowercase().chars().take(COMPARED_CHARS).collect() };
-        let wanted = short(&self.name);
-        seen.sort_by_cached_key(|&it| {
-            let likeness = strsim::sorensen_dice(&wanted, &short(it));
-            ((-1e6 * likeness) as i64, it)
-        });
-        let nearest: Vec<_> = seen
-            .iter()
-            .take(SUGGESTIONS)
-            .map(|it| format!("{it:?}"))
-            .collect();
-        let hint = match nearest.is_empty() {
-            true => "nor any other".into(),
-            false => format!("and the nearest were {}", nearest.join(", ")),
-        };
-        Some(format!(
-            "--step-on gave no steps: the job began no span named {:?}, {hint}",
-            self.name
-        ))
+        seen.extend(functions);
+        let (name, has_stacks) = (&self.name, seen.len() > spans);
+        let hint = nearest_names(name, seen);
+        Some(match (self.has_seen_function, has_stacks) {
+            (true, _) => format!(
+                "--step-on gave no steps: {name:?} is a Python function, whose calls show only \
+                 while every operator is recorded. Leave out --budget"
+            ),
+            (_, true) => format!(
+                "--step-on gave no steps: the job began no span named {name:?} and ran no \
+                 operator in such a function, {hint}"
+            ),
+            (_, false) => format!(
+                "--step-on gave no steps: the job began no span named {name:?}, {hint}. A Python \
+                 function shows only through its operators, at --level standard or full, and not \
+                 with uprobes"
+            ),
+        })
     }
 }
 
@@ -60,21 +65,18 @@ mod tests {
     #[test]
     fn the_nearest_names_come_first_until_the_right_one_is_seen() {
         let (mut step_on, mut names) = (StepOn::new("Train_step"), Names::default());
+        let complaint = |it: &StepOn, names: &Names| it.complaint(names, [].into_iter(), false);
         assert!(
-            step_on
-                .complaint(&names)
+            complaint(&step_on, &names)
                 .unwrap()
-                .ends_with("nor any other")
+                .contains("nor any other")
         );
         for name in ["aten::mm", "eval_step", "backward", "train_step"] {
             step_on.saw(names.intern(name));
         }
-        let complaint = step_on.complaint(&names).unwrap();
-        assert!(
-            complaint.contains(r#"were "train_step", "eval_step""#),
-            "{complaint}"
-        );
+        let said = complaint(&step_on, &names).unwrap();
+        assert!(said.contains(r#"were "train_step", "eval_step""#), "{said}");
         step_on.saw(names.intern("Train_step"));
-        assert_eq!(step_on.complaint(&names), None);
+        assert_eq!(complaint(&step_on, &names), None);
     }
 }

@@ -6,6 +6,7 @@ mod metadata;
 mod overlong;
 mod rank;
 mod steps;
+mod unmarked;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -28,6 +29,9 @@ pub struct Replayer<'a> {
     ranks: BTreeMap<i32, Cycles>,
     /// Kernels and copies whose launch their file lacks.
     pub unlaunched: u64,
+    step_on: Option<&'a str>,
+    /// Why that gave a process no steps.
+    pub complaint: Option<String>,
 }
 
 /// What has been stored of one rank.
@@ -41,12 +45,14 @@ struct Cycles {
 }
 
 impl<'a> Replayer<'a> {
-    pub fn new(trace: &'a Path) -> Result<Self> {
+    pub fn new(trace: &'a Path, step_on: Option<&'a str>) -> Result<Self> {
         Ok(Self {
             trace,
             folder: Arc::new(Folder::for_writing(trace)?),
             ranks: BTreeMap::new(),
             unlaunched: 0,
+            step_on,
+            complaint: None,
         })
     }
 
@@ -59,6 +65,9 @@ impl<'a> Replayer<'a> {
         file: &str,
         progress: &dyn Fn(f64),
     ) -> Result<Flaws> {
+        if self.step_on.is_some() {
+            parsed.processes.iter_mut().for_each(|it| it.steps.clear());
+        }
         let (clock, total) = (parsed.clock(), parsed.len());
         let replaced = parsed.names.take_replaced();
         parsed.flaws.add(Loss::TooManyNames, replaced);
@@ -87,7 +96,9 @@ impl<'a> Replayer<'a> {
             process.world_size.inspect(|&it| writer.in_group_of(it));
             std::mem::swap(writer.names(), &mut parsed.names);
             let mut rank = Rank::new(slot, process, clock, &mut writer);
+            rank.step_on = self.step_on;
             rank.replay(&mut records, &parsed.shapes, cycles.usual, self.trace)?;
+            self.complaint = self.complaint.take().or(rank.complaint.take());
             flaws.add(Loss::InvalidTime, rank.invalid);
             flaws.add(Loss::Overlong, rank.overlong);
             self.unlaunched += rank.unlaunched.iter().sum::<u64>();

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use rustc_hash::FxHashMap;
-use tracer_join::{Launch, Replay, StepFinder, Timetable, WholeCall, WholeSpan};
+use tracer_join::{Launch, Replay, StepFinder, WholeCall, WholeSpan};
 use tracer_store::coverage::Coverage;
 use tracer_store::event::{Execution, Kernel, NameId, Tid, Transfer, UNKNOWN};
 use tracer_store::losses::Loss;
@@ -16,7 +16,7 @@ use tracer_store::{Allocation, Progress};
 
 use super::exported::Restored;
 use super::links::{Link, Links};
-use super::{metadata, overlong, steps};
+use super::{metadata, overlong, steps, unmarked};
 use crate::flaws::Flaws;
 use crate::parsed::{
     Activity, Clock, ExportedRow, Host, Memory, Merge, NO_ID, Process, Shapes, Slot, Sorter, Task,
@@ -55,6 +55,9 @@ pub struct Rank<'a> {
     writer: &'a mut Writer,
     /// Those that an export lists.
     sites: FxHashMap<u32, SiteId>,
+    pub step_on: Option<&'a str>,
+    /// Why that gave no steps.
+    pub complaint: Option<String>,
     /// How many events had invalid times.
     pub invalid: u64,
     /// How many pieces of work were cut short.
@@ -76,6 +79,8 @@ impl<'a> Rank<'a> {
             coverage: metadata::coverage(process, clock),
             writer,
             sites: FxHashMap::default(),
+            step_on: None,
+            complaint: None,
             invalid: 0,
             overlong: 0,
             unlaunched: [0; 2],
@@ -93,10 +98,18 @@ impl<'a> Rank<'a> {
         let restored = self.restore(records)?;
         self.sites = restored.sites;
         let (process, facts) = (self.process, &restored.steps);
-        let marked = steps::marked_steps(process, facts, usual, self.clock, &mut self.invalid);
+        let marked = match self.step_on {
+            Some(_) => None,
+            None => steps::marked_steps(process, facts, usual, self.clock, &mut self.invalid),
+        };
         let timetable = match marked {
             Some(timetable) => timetable,
-            None => self.find_steps(records.hosts.clone())?,
+            None => {
+                let (mut finder, names) = (StepFinder::new(self.step_on), self.writer.names());
+                unmarked::feed(&mut finder, self.slot, records, self.clock, names)?;
+                self.complaint = self.step_on.and_then(|it| finder.complaint(it, names));
+                finder.finish()
+            }
         };
         let capture = process.capture.as_ref();
         let lists_rows = capture.is_some_and(|it| it.lists_rows);
@@ -177,19 +190,6 @@ impl<'a> Rank<'a> {
             self.writer.lost(loss, count);
         }
         Ok(self.writer.finish_rank(&self.coverage)?)
-    }
-
-    fn find_steps(&mut self, mut hosts: Merge<'_, Host>) -> Result<Timetable> {
-        let mut finder = StepFinder::default();
-        while let Some(host) = hosts.next_if(|it| it.thread.slot == self.slot)? {
-            if let Activity::Span(kind, Status::Ok) = host.activity()
-                && let Some((start_ns, end_ns)) = self.clock.times(host.start_ns, host.end_ns)
-            {
-                let names = self.writer.names();
-                finder.span(kind, NameId(host.name), start_ns..end_ns, names);
-            }
-        }
-        Ok(finder.finish())
     }
 
     #[inline]
@@ -285,7 +285,8 @@ impl<'a> Rank<'a> {
         let mut launch = launch.unwrap_or(Launch::UNKNOWN);
         let by = &mut launch.attribution;
         by.origin = by.origin.min(work.origin());
-        by.step = by.step.or((work.step != UNKNOWN).then_some(work.step));
+        let is_numbered = work.step != UNKNOWN && self.step_on.is_none();
+        by.step = by.step.or(is_numbered.then_some(work.step));
         if work.inferred_op != UNKNOWN {
             (launch.op_name, launch.op_inferred) = (Some(NameId(work.inferred_op)), true);
         }

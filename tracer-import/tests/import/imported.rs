@@ -50,8 +50,12 @@ pub fn refusal(inputs: &[PathBuf]) -> String {
 
 /// Also checks that an import leaves a trace if it succeeds, and nothing if it fails.
 pub fn try_import(inputs: &[PathBuf]) -> Result<Imported, String> {
+    try_import_on(inputs, None)
+}
+
+pub fn try_import_on(inputs: &[PathBuf], step_on: Option<&str>) -> Result<Imported, String> {
     let (folder, warnings) = (TempDir::new().unwrap(), Warnings::default());
-    let ranks = tracer_import::import(inputs, &folder.path().join("trace"), &warnings);
+    let ranks = tracer_import::import(inputs, &folder.path().join("trace"), step_on, &warnings);
     let entries = folder.path().read_dir().unwrap().count();
     assert_eq!(entries, usize::from(ranks.is_ok()));
     Ok(Imported {

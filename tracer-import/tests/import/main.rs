@@ -22,4 +22,5 @@ mod profilers;
 mod properties;
 mod recorded;
 mod refusals;
+mod unmarked;
 mod verdicts;

@@ -90,7 +90,7 @@ fn an_existing_output_is_left_alone() {
     }
     let scratch = Scratch::new();
     let files = [scratch.profile("a.json", &[kernel("gemm", 100, 10)])];
-    let error = tracer_import::import(&files, scratch.path(), &Silent).unwrap_err();
+    let error = tracer_import::import(&files, scratch.path(), None, &Silent).unwrap_err();
     assert_has(format!("{error:#}"), "already exists");
     let left = scratch
         .path()

@@ -6,10 +6,8 @@ use tracer_store::rows::{NamedSink, SystemRow};
 use tracer_store::sites::{Layer, SiteId};
 use tracer_store::system::{Basis, Stay, SystemEvent, Thread};
 
-use crate::frames::{Choice, Frame, SiteBuilder};
+use crate::frames::{Choice, Frame, MODULE_SPAN, SiteBuilder};
 
-/// How torch.profiler names the call of a module. Its class and a count follow: `Linear_3`.
-const MODULE: &str = "nn.Module: ";
 const MAX_STACKS: usize = 1 << 19;
 const MAX_DEPTH: usize = 1024;
 /// The empty stack, which also stands for those that there is no room for.
@@ -142,7 +140,7 @@ impl Stacks {
             return ROOT;
         }
         let (text, index) = (out.names().get(name), self.all.len() as u32);
-        let is_layer = text.starts_with(MODULE);
+        let is_layer = text.starts_with(MODULE_SPAN);
         if is_layer {
             stack.choice.enter_layer();
         }
@@ -172,7 +170,7 @@ impl Stacks {
         let (mut builder, mut model) = (SiteBuilder::default(), None::<String>);
         for name in names.into_iter().rev() {
             let text = out.names().get(name);
-            if let Some(name) = text.strip_prefix(MODULE) {
+            if let Some(name) = text.strip_prefix(MODULE_SPAN) {
                 builder.layer(Layer {
                     model: model.get_or_insert_with(|| name.into()).clone(),
                     name: name.into(),

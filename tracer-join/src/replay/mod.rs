@@ -221,7 +221,7 @@ impl Replay {
             kind,
             name,
             tid: span.tid,
-            step: self.timetable.at(span.start_ns),
+            step: self.timetable.index.at(Some(span.tid), span.start_ns),
             start_ns: span.start_ns,
             dur_ns: has_ended.then(|| span.end_ns - span.start_ns),
             status: span.status,
@@ -332,7 +332,11 @@ impl Replay {
         // A key that several ops share must not lead away from the one that is running.
         let is_credible = |open: &Open| open.end_ns >= start_ns || by_time.innermost.is_none();
         let context = by_key.filter(is_credible).map_or(by_time, |it| it.context);
-        let (serial, step) = (next(&mut self.next_call), self.timetable.at(start_ns));
+        let serial = next(&mut self.next_call);
+        let step = match context.in_op {
+            true => self.timetable.index.at(Some(call.tid), start_ns),
+            false => self.timetable.index.at_bare_call(call.tid, start_ns),
+        };
         out.call(CallRow {
             serial,
             op: context.innermost,
@@ -363,7 +367,7 @@ impl Replay {
         allocation.site = around.provenance.site.filter(|_| allocation.bytes > 0);
         out.memory(MemoryRow {
             op: around.innermost,
-            step: self.timetable.at(time_ns),
+            step: self.timetable.index.at(Some(tid), time_ns),
             allocation,
         });
     }

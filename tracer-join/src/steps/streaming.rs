@@ -9,7 +9,9 @@ use tracer_store::coverage::NEVER;
 use tracer_store::rows::{StepRow, StepSource};
 
 use super::clues::{Clue, Mark};
-use super::numbering::{Boundary, Numbering};
+use super::index::StepIndex;
+use super::numbering::{Boundary, Edge, Numbering};
+use super::signs::{Sign, Signs};
 use crate::meaning::Phase;
 use crate::time::SECOND;
 
@@ -28,11 +30,12 @@ pub enum Hold {
 
 #[derive(Clone, Default)]
 pub struct Steps {
-    /// Marks at or after the watermark, in any order.
-    marks: Vec<Mark>,
+    pub signs: Signs,
     watermark_ns: i64,
+    /// The time of the sign that was taken last.
+    taken_ns: i64,
     /// How many spans of each [`Phase`] are open, on all threads.
-    depths: [u32; 6],
+    depths: [u32; 8],
     passes: u64,
     passes_at_zero_grad: u64,
     activity_at_fetch: Option<u64>,
@@ -50,8 +53,8 @@ pub struct Steps {
     trusted: Numbering,
     /// For a watch: the count with the candidates in it.
     provisional: Option<Numbering>,
-    /// When the latest steps began.
-    starts: VecDeque<i64>,
+    /// The latest steps. What it says of a time before the horizon is final.
+    pub index: StepIndex,
     whole: Vec<StepRow>,
 
     /// `Some` under a selection, which is told of the steps that have `begun`.
@@ -64,7 +67,7 @@ pub struct Steps {
 }
 
 impl Steps {
-    /// Steps that count candidates at once, and have no use for [`Self::at`].
+    /// Steps that count candidates at once, and leave the index empty.
     pub fn prompt() -> Self {
         Self {
             provisional: Some(Numbering::default()),
@@ -74,6 +77,13 @@ impl Steps {
 
     pub fn only_named(&mut self) {
         self.strengthen(Clue::Named);
+        self.signs.only_named();
+    }
+
+    /// For a viewer, which would rather miss the first steps of a job that marks none than wait.
+    pub fn hurry(&mut self) {
+        self.signs.set_patience(0);
+        self.clue_count = Clue::Unmarked.proof();
     }
 
     pub fn select(&mut self, hold: Hold) {
@@ -98,30 +108,45 @@ impl Steps {
     }
 
     pub fn first_start_ns(&self) -> Option<i64> {
-        self.provisional.unwrap_or(self.trusted).first_start_ns
+        (self.provisional.as_ref().unwrap_or(&self.trusted)).first_start_ns
     }
 
-    pub fn mark(&mut self, mark: Mark) {
-        self.marks.push(mark);
-    }
-
-    pub fn waiting_marks(&self) -> usize {
-        self.marks.len()
+    /// The number and the start of the step that all threads are in.
+    pub fn under_way(&self) -> Option<(u32, i64)> {
+        let (step, start) = self.trusted.open.get(&None)?;
+        Some((*step, start.time_ns))
     }
 
     /// Takes in the marks before the watermark. Those from the window's end on are dropped.
     pub fn advance(&mut self, watermark_ns: i64, end_ns: i64) {
-        self.marks.retain(|mark| mark.time_ns < end_ns);
+        self.signs.advance(watermark_ns.min(end_ns), end_ns);
         self.take_until(watermark_ns.min(end_ns));
     }
 
     fn take_until(&mut self, watermark_ns: i64) {
         self.watermark_ns = self.watermark_ns.max(watermark_ns);
-        let mut marks = std::mem::take(&mut self.marks);
-        marks.sort_by_key(|mark| mark.time_ns);
-        let due = marks.partition_point(|mark| mark.time_ns < self.watermark_ns);
-        marks.drain(..due).for_each(|mark| self.take(mark));
-        self.marks = marks;
+        for sign in self.signs.take(self.watermark_ns) {
+            self.taken_ns = sign.time_ns();
+            match sign {
+                Sign::Mark(mark) => self.take(mark),
+                Sign::Found((time_ns, edge, source)) => {
+                    let clue = match source {
+                        StepSource::Named => Clue::Named,
+                        _ => Clue::Unmarked,
+                    };
+                    let passes = self.passes;
+                    self.offer(
+                        clue,
+                        Boundary {
+                            time_ns,
+                            edge,
+                            source,
+                            passes,
+                        },
+                    );
+                }
+            }
+        }
 
         let stale = |pending: Boundary| self.watermark_ns - pending.time_ns > NEXT_OPTIMIZER_NS;
         if self.pending.is_some_and(stale) && self.depths[Phase::Optimizer as usize] == 0 {
@@ -140,7 +165,8 @@ impl Steps {
             (Some(Hold::UntilStepEnds), Some(last)) => last.time_ns.max(self.forced_ns),
             _ => NEVER,
         };
-        undecided.fold(self.watermark_ns.min(held_ns), |horizon, boundary| {
+        let known_ns = self.watermark_ns.min(self.signs.horizon());
+        undecided.fold(known_ns.min(held_ns), |horizon, boundary| {
             horizon.min(boundary.time_ns)
         })
     }
@@ -152,7 +178,8 @@ impl Steps {
         if time_ns != NEVER || self.hold == Some(Hold::UntilFirstStep) {
             self.forced_ns = self.forced_ns.max(time_ns);
         }
-        if self.watermark_ns < time_ns {
+        if self.watermark_ns.min(self.signs.horizon()) < time_ns {
+            self.signs.force(time_ns);
             self.take_until(time_ns);
         }
         if self
@@ -168,7 +195,8 @@ impl Steps {
         {
             // A selection is steered by a watch, which has counted the candidates.
             let is_steered = self.hold.is_some();
-            if (self.clue == Clue::ZeroGrad && self.clue_count > 1)
+            if self.clue == Clue::Unmarked
+                || (self.clue == Clue::ZeroGrad && self.clue_count > 1)
                 || (is_steered && (self.clue_count > 4 || self.trusted.last.is_some()))
             {
                 self.trust_candidates();
@@ -182,6 +210,7 @@ impl Steps {
 
     /// Decides everything, on the marks before the window's end.
     pub fn finish(&mut self, end_ns: i64) {
+        self.signs.finish(end_ns);
         self.advance(end_ns, end_ns);
         // The window may have closed between two optimizers of one step, which is then not whole.
         let is_whole = |pending: Boundary| {
@@ -197,16 +226,6 @@ impl Steps {
         self.pending = None;
         self.candidates.clear();
         self.watermark_ns = NEVER;
-    }
-
-    /// The step that `time_ns`, which is before the horizon, lies in.
-    pub fn at(&self, time_ns: i64) -> Option<u32> {
-        let begun = match self.starts.back() {
-            Some(&last) if last <= time_ns => self.starts.len(),
-            _ => self.starts.partition_point(|&start| start <= time_ns),
-        };
-        let later = self.starts.len() - begun.checked_sub(1)?;
-        Some(self.trusted.next.wrapping_sub(later as u32))
     }
 
     /// The steps that have ended since the last call.
@@ -229,11 +248,15 @@ impl Steps {
         let passes = self.passes;
         let boundary = |source| Boundary {
             time_ns: mark.time_ns,
+            edge: Edge::Between,
             source,
             passes,
         };
         match (mark.phase, mark.is_start) {
-            (Phase::Named, true) => self.offer(Clue::Named, boundary(StepSource::Named)),
+            (Phase::Named | Phase::NamedOp, true) => {
+                self.offer(Clue::Named, boundary(StepSource::Named));
+            }
+            (Phase::Function, true) => self.offer(Clue::Function, boundary(StepSource::Function)),
             (Phase::Backward, true) => self.begin_pass(),
             (Phase::Backward, false) => self.offer(Clue::Backward, boundary(StepSource::Backward)),
             (Phase::Optimizer, false) => self.end_update(boundary(StepSource::Optimizer)),
@@ -269,7 +292,7 @@ impl Steps {
 
     /// An optimizer has stepped, or a GradScaler has updated its scale.
     fn end_update(&mut self, boundary: Boundary) {
-        if self.clue == Clue::Named {
+        if self.clue > Clue::Optimizer {
             return;
         }
         let stepped = boundary.source == StepSource::Optimizer;
@@ -308,13 +331,18 @@ impl Steps {
 
     fn strengthen(&mut self, clue: Clue) {
         if clue > self.clue {
+            if self.clue == Clue::Unmarked {
+                for (owner, _) in self.trusted.open.drain() {
+                    self.index.end(owner, self.taken_ns);
+                }
+            }
             self.clue = clue;
             self.clue_count = 0;
             if self.trusted.last.is_none() {
                 self.trusted = Numbering::default();
             }
             if let Some(provisional) = &mut self.provisional {
-                *provisional = self.trusted;
+                *provisional = self.trusted.clone();
                 self.whole.retain(|row| row.step + 1 < self.trusted.next);
             }
             self.candidates.clear();
@@ -325,7 +353,7 @@ impl Steps {
         self.strengthen(clue);
         if clue == self.clue {
             self.candidates.push_back(boundary);
-            self.clue_count += 1;
+            self.clue_count += usize::from(boundary.edge.starts_step());
             if let Some(provisional) = &mut self.provisional {
                 provisional.count(boundary, &mut self.whole);
             }
@@ -346,13 +374,13 @@ impl Steps {
         if self.provisional.is_some() {
             self.trusted.count(boundary, &mut Vec::new());
         } else if let Some(step) = self.trusted.count(boundary, &mut self.whole) {
-            if self.starts.len() == MAX_STARTS {
-                self.starts.pop_front();
-            }
-            self.starts.push_back(boundary.time_ns);
+            (self.index).add(boundary.edge.owner(), boundary.time_ns..NEVER, step);
+            self.index.keep_latest(MAX_STARTS);
             if self.hold.is_some() {
                 self.begun.push((step, boundary.time_ns));
             }
+        } else if boundary.edge != Edge::Between {
+            self.index.end(boundary.edge.owner(), boundary.time_ns);
         }
     }
 }

@@ -1,13 +1,16 @@
 //! Steps from events that make no rows.
 
 use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use tracer_store::coverage::NEVER;
-use tracer_store::event::{HostEvent, SpanKind, SpanToken, Tid};
+use tracer_store::event::{DeviceEvent, Ending, HostEvent, SpanKind, SpanToken, Tid};
 use tracer_store::names::Names;
 use tracer_store::rows::StepRow;
 
+use super::call_stack::CallStack;
 use super::clues::Mark;
 use super::streaming::Steps;
 use crate::meaning::{Meanings, Phase, Role};
@@ -15,8 +18,8 @@ use crate::time::is_interval;
 
 /// Far more than a job has open, unless their ends are being lost.
 const MAX_OPEN: usize = 4096;
-/// Far more than one step has.
-const MAX_MARKS: usize = 1 << 14;
+/// More than one step has, even where any operator may be a boundary.
+const MAX_MARKS: usize = 1 << 16;
 
 /// The open spans that tell of steps.
 #[derive(Clone, Default)]
@@ -50,13 +53,17 @@ impl StepSpans {
         if !is_interval(time_ns, time_ns) {
             return false;
         }
-        let mut is_mark = false;
-        let mut mark = |phase, is_start| {
+        steps.signs.event(event, meanings, names);
+        let mut is_mark = steps.signs.are_unmarked();
+        let is_lost = !matches!(event, HostEvent::Close { ending, .. } if ending != Ending::Lost);
+        let mut mark = |phase, is_start: bool| {
             is_mark = true;
-            steps.mark(Mark {
+            steps.signs.mark(Mark {
+                tid: key.0,
                 time_ns,
                 phase,
                 is_start,
+                is_lost: is_lost && !is_start,
                 activity: None,
             });
         };
@@ -79,6 +86,8 @@ pub struct WatchedStep {
     pub row: StepRow,
     /// How many operators were seen in it.
     pub ops: u64,
+    /// Whether it was found in operators or calls, so that no step shows while those are off.
+    pub is_unmarked: bool,
 }
 
 /// Tells of steps as soon as they end, numbered as by a [`crate::Recorder`] that gets the same
@@ -122,6 +131,28 @@ impl StepWatch {
             u64::from(matches!(event, HostEvent::Open { kind, .. } if kind == SpanKind::Op));
     }
 
+    /// As [`crate::Recorder::only_marked_steps`].
+    pub fn only_marked(&mut self) {
+        self.steps.signs.only_marked();
+    }
+
+    /// That of the span which has just opened.
+    pub fn stack(&mut self, tid: Tid, stack: &Arc<CallStack>) {
+        self.steps.signs.stack(tid, stack);
+    }
+
+    pub fn device(&mut self, event: &DeviceEvent, window: &Range<i64>) {
+        match event {
+            DeviceEvent::Api(it)
+                if window.contains(&it.start_ns) && is_interval(it.start_ns, it.end_ns) =>
+            {
+                self.steps.signs.call(it);
+            }
+            DeviceEvent::Kernel(kernel) => self.steps.signs.kernel(kernel),
+            _ => {}
+        }
+    }
+
     /// Says that every event before the watermark has come.
     pub fn advance(&mut self, watermark_ns: i64) {
         self.steps.advance(watermark_ns, NEVER);
@@ -129,15 +160,17 @@ impl StepWatch {
 
     /// The steps that have ended since the last call.
     pub fn take_steps(&mut self) -> Vec<WatchedStep> {
+        let whole = self.steps.take_whole();
         let ops_at = |time_ns| {
             let next = self.marks.partition_point(|it| it.0 < time_ns);
             self.marks.get(next).map_or(self.ops, |it| it.1)
         };
         let watched = |row: StepRow| WatchedStep {
             ops: ops_at(row.start_ns + row.dur_ns).saturating_sub(ops_at(row.start_ns)),
+            is_unmarked: self.steps.signs.are_unmarked(),
             row,
         };
-        self.steps.take_whole().into_iter().map(watched).collect()
+        whole.into_iter().map(watched).collect()
     }
 
     /// The start of step 0.

@@ -117,7 +117,10 @@ impl Calls {
                 break;
             }
             self.pairing.pop(&sighting);
-            let step = steps.at(time_ns);
+            let step = steps.index.at(Some(tid), time_ns).or_else(|| {
+                let is_bare = !spans.context_at(time_ns)?.in_op();
+                steps.index.at_bare_call(tid, time_ns).filter(|_| is_bare)
+            });
             let kept_since_ns = out.selector.keeps_calls_since(time_ns);
             // CUPTI starts a little before it says so, and stops a little after. Where steps are
             // kept whole, such a part of one would pass for all of it.

@@ -238,7 +238,7 @@ impl Collectives {
             if coverage.window.contains(&row.start_ns)
                 && (hangs || out.selector.keeps_op(row.start_ns))
             {
-                row.step = steps.at(row.start_ns);
+                row.step = steps.index.at(row.called.map(|it| it.0), row.start_ns);
                 out.sink.collective(row);
             }
         }

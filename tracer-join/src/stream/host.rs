@@ -25,6 +25,7 @@ const MAX_OPEN: usize = 16_384;
 
 #[derive(Clone)]
 pub struct Thread {
+    tid: Tid,
     pub spans: Spans,
     pub calls: Calls,
     pub nodes: Nodes,
@@ -46,6 +47,7 @@ impl Threads {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(_) if is_full => return None,
             Entry::Vacant(entry) => entry.insert(Thread {
+                tid,
                 spans: Spans::new(self.forgotten_ns),
                 calls: Calls::default(),
                 nodes: Nodes::default(),
@@ -168,14 +170,14 @@ impl Host {
         );
         self.open_spans += 1;
         self.activity += u64::from(kind == SpanKind::Op);
-        self.mark(role, time_ns, true);
+        self.mark(tid, role, time_ns, None);
     }
 
     pub fn close(&mut self, thread: &mut Thread, depth: usize, time_ns: i64, fate: Fate) {
         let span = thread.spans.close(depth, time_ns);
         self.open_spans -= 1;
         self.ops.close(span.serial, time_ns, fate);
-        self.mark(span.role, time_ns, false);
+        self.mark(thread.tid, span.role, time_ns, Some(fate));
     }
 
     pub fn call(&mut self, thread: &mut Thread, time_ns: i64, class: CallClass, name: NameId) {
@@ -189,13 +191,16 @@ impl Host {
         });
     }
 
-    fn mark(&mut self, role: Role, time_ns: i64, is_start: bool) {
+    /// A start has no `fate`.
+    fn mark(&mut self, tid: Tid, role: Role, time_ns: i64, fate: Option<Fate>) {
         if let Role::Phase(phase) = role {
             let activity = (!self.is_intermittent).then_some(self.activity);
-            self.steps.mark(Mark {
+            self.steps.signs.mark(Mark {
+                tid,
                 time_ns,
                 phase,
-                is_start,
+                is_start: fate.is_none(),
+                is_lost: matches!(fate, Some(Fate::Lost | Fate::Evicted)),
                 activity,
             });
         }

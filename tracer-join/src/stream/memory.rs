@@ -35,7 +35,7 @@ impl Allocations {
             if is_inside && out.selector.keeps_op(time_ns) {
                 out.sink.memory(MemoryRow {
                     op: ops.stored(context, out.selector).innermost(),
-                    step: steps.at(time_ns),
+                    step: steps.index.at(Some(allocation.tid), time_ns),
                     allocation,
                 });
             }

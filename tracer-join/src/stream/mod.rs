@@ -19,6 +19,8 @@ mod spans;
 mod system;
 mod waiting;
 
+use std::sync::Arc;
+
 use tracer_store::collectives::Call;
 use tracer_store::coverage::Coverage;
 use tracer_store::event::{
@@ -44,8 +46,7 @@ use self::waiting::{MAX_RECORDS, Waiting};
 use crate::inputs::Describer;
 use crate::lineage::Lineage;
 use crate::meaning::{Meanings, Role};
-use crate::steps::StepSpans;
-use crate::steps::Steps;
+use crate::steps::{CallStack, StepSpans, Steps};
 use crate::time::{MAX_TIME_NS, SECOND, is_interval};
 
 /// The longest that anything waits: for CUPTI's record, for its call, or for its step.
@@ -111,6 +112,18 @@ impl Join {
     pub fn step_on(&mut self, name: &str) {
         self.meanings.step_on(name);
         self.waiting.host.steps.only_named();
+    }
+
+    pub fn only_marked_steps(&mut self) {
+        self.waiting.host.steps.signs.only_marked();
+    }
+
+    pub fn hurry_steps(&mut self) {
+        self.waiting.host.steps.hurry();
+    }
+
+    pub fn stack(&mut self, tid: Tid, stack: &Arc<CallStack>) {
+        self.waiting.host.steps.signs.stack(tid, stack);
     }
 
     pub fn steps_from_spans(&mut self, from_spans: bool) {
@@ -237,6 +250,9 @@ impl Join {
         if let Some(stay) = (thread.nodes).cut(tid, time_ns, thread.spans.is_in_op()) {
             system.add(stay);
         }
+        if self.coverage.window.contains(&time_ns) && !self.spans_tell_no_steps {
+            host.steps.signs.event(event, &mut self.meanings, names);
+        }
         match event {
             HostEvent::Open {
                 token, kind, name, ..
@@ -287,6 +303,9 @@ impl Join {
         if !is_interval(call.start_ns, call.end_ns) {
             return self.losses.add(Loss::InvalidDeviceTime, 1);
         }
+        if self.coverage.window.contains(&call.start_ns) {
+            self.waiting.host.steps.signs.call(&call);
+        }
         // Rounds keep it lower, unless the watermark has stopped.
         if self.records >= 2 * MAX_RECORDS {
             return self.losses.add(Loss::QueueFull, 1);
@@ -308,6 +327,7 @@ impl Join {
     }
 
     pub fn kernel(&mut self, kernel: Kernel, names: &mut Names) {
+        self.waiting.host.steps.signs.kernel(&kernel);
         let (name, origin) = self.meanings.kernel(kernel.name, names);
         if origin == Origin::Collective
             && let Some(named) = self.meanings.collective_kernel(name, names)

@@ -189,7 +189,7 @@ impl Ops {
                     .filter(|&parent| self.is_kept(parent, out.selector));
                 (op.provenance.forward).take_if(|it| !self.is_kept(*it, out.selector));
             }
-            let step = steps.at(op.start_ns);
+            let step = steps.index.at(Some(op.tid), op.start_ns);
             if op.end_ns == NEVER {
                 self.long.insert(serial, (op, step));
             } else {

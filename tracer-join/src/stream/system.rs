@@ -42,9 +42,12 @@ impl SystemEvents {
 fn write(mut event: SystemEvent, steps: &Steps, out: &mut Output<impl Sink>) {
     let (window, time_ns) = (&out.coverage.window, event.end_ns());
     let Some(times) = event.times_mut().cloned() else {
-        let is_sample = matches!(event, SystemEvent::Sample(_));
+        let (is_sample, tid) = match &event {
+            SystemEvent::Sample(it) => (true, it.thread.child.is_none().then_some(it.thread.tid)),
+            _ => (false, None),
+        };
         if window.contains(&time_ns) && (!is_sample || out.selector.keeps_op(time_ns)) {
-            let step = is_sample.then(|| steps.at(time_ns)).flatten();
+            let step = is_sample.then(|| steps.index.at(tid, time_ns)).flatten();
             out.sink.system(SystemRow { step, event });
         }
         return;

@@ -52,7 +52,7 @@ impl Waiting {
         out: &mut Output<impl Sink>,
     ) {
         let present_ns = now_ns.max(latest_host_ns);
-        let is_stuck = self.host.steps.waiting_marks() > MAX_MARKS;
+        let is_stuck = self.host.steps.signs.waiting() > MAX_MARKS;
         self.host.steps.advance(
             if is_stuck { present_ns } else { now_ns },
             out.coverage.window.end,

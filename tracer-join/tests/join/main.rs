@@ -15,5 +15,6 @@ mod properties;
 mod replay;
 mod spans;
 mod steps;
+mod unmarked;
 mod watch;
 mod windows;

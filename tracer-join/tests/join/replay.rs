@@ -83,10 +83,16 @@ fn replay(seed: u64) -> Rows {
     host.sort_by_key(|it| it.0);
     kernels.sort_by_key(|it| it.execution.start_ns);
 
-    let mut steps = StepFinder::default();
+    let mut steps = StepFinder::new(None);
     for (_, event) in &host {
         if let Whole::Span(it) = event {
-            steps.span(it.kind, it.name, it.start_ns..it.end_ns, &rows.names);
+            steps.span(
+                it.tid,
+                it.kind,
+                it.name,
+                it.start_ns..it.end_ns,
+                &rows.names,
+            );
         }
     }
     let mut replay = Replay::new(steps.finish(), None, &mut rows);

@@ -163,9 +163,9 @@ fn optimizers_without_a_backward_pass_each_end_a_step() {
 }
 
 #[test]
-fn a_job_without_steps_is_written_at_once_with_none() {
+fn a_job_without_steps_is_written_with_none_once_it_has_shown_no_period() {
     let mut c = Capture::new();
-    play(&mut c, "fff.");
+    play(&mut c, "fff.........");
     assert_eq!((c.rows.ops.len(), c.rows.kernels.len()), (3, 3));
     assert_eq!(kernel_steps("ff"), [None, None]);
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
+use clap::builder::NonEmptyStringValueParser;
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tracer_capture::say;
 use tracer_import::Observer;
@@ -25,12 +26,25 @@ pub struct Import {
     /// The trace to create: a folder or a URL
     #[arg(short, long, value_name = "TRACE")]
     output: PathBuf,
+    /// The Python function or annotation that is a step, or the operator that starts one
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    step_on: Option<String>,
 }
 
-pub fn run(Import { inputs, output }: &Import) -> Result<()> {
+pub fn run(
+    Import {
+        inputs,
+        output,
+        step_on,
+    }: &Import,
+) -> Result<()> {
     let ranks = upload::write_to(output, |trace| {
         let inputs = inputs.iter().map(|it| input::local(it));
-        import(&inputs.collect::<Result<Vec<_>>>()?, trace)
+        import(
+            &inputs.collect::<Result<Vec<_>>>()?,
+            trace,
+            step_on.as_deref(),
+        )
     })?;
     let sum = |count: fn(&Progress) -> u64| ranks.iter().map(count).sum::<u64>();
     let counts = [
@@ -59,7 +73,7 @@ pub fn run(Import { inputs, output }: &Import) -> Result<()> {
 }
 
 /// Shows progress and warnings meanwhile.
-pub fn import(inputs: &[PathBuf], trace: &Path) -> Result<Vec<Progress>> {
+pub fn import(inputs: &[PathBuf], trace: &Path, step_on: Option<&str>) -> Result<Vec<Progress>> {
     let style =
         ProgressStyle::with_template("importing {bar:30} {percent:>3}% {eta:>3} {wide_msg}");
     let bar = ProgressBar::with_draw_target(Some(TICKS), ProgressDrawTarget::stderr_with_hz(8));
@@ -67,7 +81,7 @@ pub fn import(inputs: &[PathBuf], trace: &Path) -> Result<Vec<Progress>> {
         bar: bar.with_style(style.expect("the template is valid")),
         trace,
     };
-    let imported = tracer_import::import(inputs, trace, &display);
+    let imported = tracer_import::import(inputs, trace, step_on, &display);
     sweeper::spare(trace);
     display.bar.finish_and_clear();
     imported

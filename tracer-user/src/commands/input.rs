@@ -126,7 +126,7 @@ fn temporary_folder() -> Result<TempDir> {
 fn import_temporarily(path: &Path) -> Result<Input> {
     let folder = temporary_folder()?;
     let trace = folder.path().join("trace");
-    import(&[path.to_owned()], &trace)?;
+    import(&[path.to_owned()], &trace, None)?;
     Ok(Input {
         trace: Trace::open(&trace)?,
         _temporary: Some(folder),

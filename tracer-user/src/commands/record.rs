@@ -68,7 +68,7 @@ pub struct Record {
     /// Record only as much as this share of step time pays for: 1%
     #[arg(long, value_name = "PERCENT", group = "pace", value_parser = parse_percent, allow_hyphen_values = true)]
     pub budget: Option<f64>,
-    /// The annotation or operator that starts a step, as for inference
+    /// The Python function or annotation that is a step, or the operator that starts one
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     pub step_on: Option<String>,
     /// End the capture when the trace is this large

@@ -1,0 +1,396 @@
+//! Steps in jobs that mark none: periods, step functions and requests.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use tracer_join::{CallStackBuilder, PythonCall};
+use tracer_store::event::{BACKWARD, CallClass, SpanKind, Tid};
+use tracer_store::rows::StepPhase::{self, Decode, Prefill};
+use tracer_store::rows::{StepRow, StepSource};
+
+use crate::capture::{Capture, SECOND};
+use crate::job::MS;
+
+const GENERATION: &str = "site-packages/transformers/generation/utils.py";
+
+/// Runs operators under a Python stack, and notes when each true step ran.
+struct Job {
+    c: Capture,
+    step_on: Option<&'static str>,
+    /// Each frame's function, file, line and layer. Without any, operators have no stack.
+    frames: Vec<(&'static str, &'static str, u32, Option<u64>)>,
+    truth: Vec<(Tid, Range<i64>)>,
+}
+
+impl Job {
+    fn bare() -> Self {
+        Self {
+            c: Capture::new(),
+            step_on: None,
+            frames: Vec::new(),
+            truth: Vec::new(),
+        }
+    }
+
+    fn python(step_on: Option<&'static str>) -> Self {
+        let mut job = Self::bare();
+        step_on.inspect(|it| job.c.join.step_on(it));
+        job.frames.push(("<module>", "job.py", 1, None));
+        Self { step_on, ..job }
+    }
+
+    fn at(&mut self, line: u32) -> &mut Self {
+        self.frames
+            .last_mut()
+            .into_iter()
+            .for_each(|it| it.2 = line);
+        self
+    }
+
+    fn enter(
+        &mut self,
+        frame: (&'static str, &'static str, Option<u64>),
+        body: impl FnOnce(&mut Self),
+    ) {
+        let has_stacks = !self.frames.is_empty();
+        self.frames
+            .extend(has_stacks.then_some((frame.0, frame.1, 1, frame.2)));
+        body(self);
+        self.frames.pop();
+    }
+
+    fn call(&mut self, function: &'static str, body: impl FnOnce(&mut Self)) {
+        self.enter((function, "job.py", None), body);
+    }
+
+    fn layer(&mut self, address: u64, body: impl FnOnce(&mut Self)) {
+        let frame = ("Module._call_impl", "module.py", Some(address));
+        self.enter(frame, |job| job.call("Net.forward", body));
+    }
+
+    /// One on each line, from the present one.
+    fn ops(&mut self, names: &str) {
+        for name in names.split(' ') {
+            let mut stack = CallStackBuilder::new(self.step_on);
+            for &(function, file, line, module) in &self.frames {
+                stack.frame(&PythonCall {
+                    function,
+                    is_qualified: true,
+                    file,
+                    line: line as i32,
+                    instruction: line,
+                    module: module.map(|it| (it, "Net")),
+                });
+            }
+            let stack = (!self.frames.is_empty()).then(|| Arc::new(stack.finish()));
+            self.c.op(&format!("aten::{name}"), |c| {
+                stack.inspect(|it| c.join.stack(c.tid, it));
+            });
+            self.frames.last_mut().into_iter().for_each(|it| it.2 += 1);
+        }
+        self.c.join.advance(self.c.now_ns, &mut self.c.rows);
+    }
+
+    fn block(&mut self, number: u64) {
+        self.layer(100 + number, |job| {
+            job.ops("layer_norm addmm softmax bmm add gelu")
+        });
+    }
+
+    fn model(&mut self, layers: u64) {
+        self.layer(1, |job| {
+            job.ops("embedding");
+            (0..layers).for_each(|it| job.at(5).block(it));
+            job.at(9).ops("mm");
+        });
+    }
+
+    fn step(&mut self, body: impl FnOnce(&mut Self)) {
+        let start_ns = self.c.now_ns + 50_000;
+        body(self);
+        self.truth.push((self.c.tid, start_ns..self.c.now_ns));
+    }
+
+    fn generate(&mut self, tokens: usize) {
+        self.enter(("GenerationMixin.generate", GENERATION, None), |job| {
+            let mut start_ns = job.c.now_ns + 50_000;
+            job.ops("ones cumsum");
+            job.enter(("GenerationMixin._sample", GENERATION, None), |job| {
+                for token in 0..tokens {
+                    job.at(if token == 0 { 3 } else { 10 }).model(2);
+                    job.at(20).ops("argmax cat");
+                    job.truth.push((job.c.tid, start_ns..job.c.now_ns));
+                    start_ns = job.c.now_ns + 50_000;
+                }
+            });
+        });
+    }
+
+    /// The steps in order of start. Each holds exactly the operators that its thread ran in it.
+    fn finish(&mut self) -> Vec<StepRow> {
+        self.c.wait(10 * MS);
+        assert_eq!(self.c.finish(), []);
+        let mut steps = self.c.rows.steps.clone();
+        steps.sort_by_key(|it| it.step);
+        assert!(steps.is_sorted_by_key(|it| it.start_ns));
+        for op in &self.c.rows.ops {
+            let holds = |it: &&StepRow| {
+                (0..it.dur_ns).contains(&(op.start_ns - it.start_ns))
+                    && it.tid.is_none_or(|it| it == op.tid)
+            };
+            let whole = op
+                .step
+                .filter(|&step| steps.iter().any(|it| it.step == step));
+            assert_eq!(whole, steps.iter().find(holds).map(|it| it.step));
+        }
+        steps
+    }
+
+    #[track_caller]
+    fn assert_true_steps(&mut self, source: StepSource) -> Vec<Option<StepPhase>> {
+        let steps = self.finish();
+        let found = steps
+            .iter()
+            .map(|it| (it.tid.unwrap(), it.start_ns..it.start_ns + it.dur_ns));
+        self.truth.sort_by_key(|it| it.1.start);
+        assert_eq!(Vec::from_iter(found), self.truth);
+        assert!(steps.iter().all(|it| it.source == source));
+        steps.iter().map(|it| it.phase).collect()
+    }
+}
+
+#[test]
+fn a_step_is_told_from_its_layers_with_stacks_or_without() {
+    for mut job in [Job::bare(), Job::python(None)] {
+        for _ in 0..6 {
+            job.step(|job| job.model(12));
+        }
+        job.assert_true_steps(StepSource::Pattern);
+    }
+}
+
+#[test]
+fn no_part_of_a_few_steps_gives_their_layers_as_steps() {
+    let mut random = fastrand::Rng::with_seed(18);
+    for case in 0..200 {
+        let mut job = if case % 2 == 0 {
+            Job::bare()
+        } else {
+            Job::python(None)
+        };
+        let layers = random.u64(2..30);
+        let (first, count) = (random.u64(..layers), random.u64(1..5 * layers));
+        for place in (first..first + count).map(|it| it % layers) {
+            job.layer(1, |job| {
+                (place == 0).then(|| job.ops("embedding"));
+                job.at(5).block(place);
+                (place == layers - 1).then(|| job.at(9).ops("mm"));
+            });
+        }
+        let steps = job.finish();
+        let whole_ns = (2 * (6 * layers as i64 + 2) - 1) * 50_000;
+        assert!(steps.iter().all(|it| it.dur_ns == whole_ns), "case {case}");
+        assert!(count < 4 * layers || !steps.is_empty(), "case {case}");
+    }
+}
+
+#[test]
+fn a_loop_inside_a_model_is_no_step() {
+    let mut job = Job::python(None);
+    for _ in 0..4 {
+        job.step(|job| {
+            job.layer(1, |job| {
+                job.ops("zeros");
+                (0..40).for_each(|_| job.at(5).block(0));
+            });
+        });
+    }
+    job.assert_true_steps(StepSource::Pattern);
+}
+
+#[test]
+fn a_line_of_logging_does_not_make_ten_steps_one() {
+    let run = |mut job: Job| {
+        for step in 0..50 {
+            job.at(1).layer(1, |job| job.ops("addmm relu mm"));
+            (step % 10 == 9).then(|| job.at(2).ops("mean item"));
+        }
+        job.finish().len()
+    };
+    assert_eq!(run(Job::python(None)), 49);
+    // Without stacks they could be ten layers.
+    assert_eq!(run(Job::bare()), 0);
+}
+
+#[test]
+fn steps_survive_work_that_comes_and_goes() {
+    let (mut job, mut random) = (Job::python(None), fastrand::Rng::with_seed(3));
+    for _ in 0..60 {
+        job.step(|job| {
+            job.at(1).model(4);
+            job.at(2).layer(2, |job| {
+                for expert in (0..8).filter(|_| random.bool()) {
+                    job.layer(200 + expert, |job| job.ops("mm"));
+                }
+            });
+            job.at(3).ops("argmax");
+        });
+        job.c.wait(3 * MS);
+    }
+    job.assert_true_steps(StepSource::Pattern);
+}
+
+#[test]
+fn making_weights_is_no_step_and_training_overrules_a_period() {
+    let mut job = Job::bare();
+    for _ in 0..400 {
+        job.ops("empty uniform_");
+        job.c.wait(30 * MS);
+    }
+    assert_eq!(job.finish(), []);
+
+    let mut job = Job::python(None);
+    for step in 0..24 {
+        job.model(2);
+        job.c.wait(100 * MS);
+        if step >= 20 {
+            job.c.span(SpanKind::Autograd, BACKWARD, |_| ());
+            job.c
+                .span(SpanKind::Annotation, "Optimizer.step#SGD.step", |_| ());
+        }
+    }
+    let steps = job.finish().into_iter().map(|it| (it.step, it.source));
+    assert!(steps.eq((0..3).map(|it| (it, StepSource::Optimizer))));
+}
+
+#[test]
+fn requests_that_overlap_keep_their_own_times_and_operators() {
+    for (has_pool, step_on) in [
+        (true, None),
+        (false, None),
+        (true, Some("handle")),
+        (false, Some("handle")),
+    ] {
+        let mut job = Job::python(step_on);
+        for round in 0..400 {
+            job.c.wait(20 * MS);
+            let tids = [1, 2].map(|it| Tid(if has_pool { it } else { 2 * round + it }));
+            let mut starts = [0; 2];
+            job.call("Server.handle", |job| {
+                for part in 0..3 {
+                    for (tid, start_ns) in tids.iter().zip(&mut starts) {
+                        job.c.tid = *tid;
+                        (part == 0).then(|| *start_ns = job.c.now_ns + 50_000);
+                        job.at(part as u32).block(part);
+                        (part == 2).then(|| job.truth.push((*tid, *start_ns..job.c.now_ns)));
+                    }
+                }
+            });
+        }
+        job.assert_true_steps(step_on.map_or(StepSource::Pattern, |_| StepSource::Named));
+    }
+}
+
+#[test]
+fn generate_gives_a_step_a_token_unless_it_is_named() {
+    let mut job = Job::python(None);
+    job.c.wait(SECOND);
+    [3, 1, 2].into_iter().for_each(|it| job.generate(it));
+    let phases = job.assert_true_steps(StepSource::Function);
+    assert_eq!(
+        phases,
+        [Prefill, Decode, Decode, Prefill, Prefill, Decode].map(Some)
+    );
+
+    let mut job = Job::python(Some("generate"));
+    let mut calls = Vec::new();
+    for tokens in [9, 1, 4] {
+        job.step(|job| job.generate(tokens));
+        calls.extend(job.truth.pop());
+    }
+    job.truth = calls;
+    job.assert_true_steps(StepSource::Named);
+}
+
+#[test]
+fn a_named_function_is_told_from_its_own_loop() {
+    for name in ["predict", "Server.predict"] {
+        let mut job = Job::python(Some(name));
+        // The capture begins in the middle of a call.
+        job.call("Server.predict", |job| {
+            (0..3).for_each(|_| job.at(4).model(2))
+        });
+        for turns in [2, 5, 1, 3] {
+            job.step(|job| {
+                job.call("Server.predict", |job| {
+                    job.ops("zeros");
+                    (0..turns).for_each(|_| job.at(4).model(2));
+                });
+            });
+        }
+        job.assert_true_steps(StepSource::Named);
+    }
+}
+
+#[test]
+fn a_named_range_is_a_request_unless_the_work_follows_it() {
+    let run = |is_marker: bool| {
+        let mut job = Job::python(Some("request"));
+        for _ in 0..4 {
+            job.step(|job| {
+                let token = job.c.open(SpanKind::Annotation, "request");
+                (!is_marker).then(|| job.model(1));
+                job.c.end(token, tracer_store::event::Ending::Returned);
+            });
+            is_marker.then(|| job.model(1));
+            job.c.wait(20 * MS);
+        }
+        job
+    };
+    run(false).assert_true_steps(StepSource::Named);
+    let steps = run(true).finish();
+    assert_eq!(steps.len(), 3);
+    assert!(
+        steps
+            .iter()
+            .all(|it| it.tid.is_none() && it.dur_ns > 20 * MS)
+    );
+}
+
+#[test]
+fn a_replay_after_the_last_operator_belongs_to_its_request() {
+    let mut job = Job::python(None);
+    for _ in 0..5 {
+        job.step(|job| job.at(1).ops("copy_ fill_"));
+        let replay = job.c.call(CallClass::GraphLaunch);
+        job.c.join.api(replay);
+        job.c.wait(10 * MS);
+    }
+    job.assert_true_steps(StepSource::Pattern);
+    assert!(
+        job.c
+            .rows
+            .calls
+            .iter()
+            .map(|it| it.step)
+            .eq((0..5).map(Some))
+    );
+}
+
+#[test]
+fn a_job_without_operators_has_the_period_of_its_launches() {
+    let mut job = Job::bare();
+    for _ in 0..8 {
+        for kernel in ["load"]
+            .iter()
+            .chain(["attend", "mix"].iter().cycle().take(20))
+        {
+            job.c.launch(kernel);
+        }
+        let wait = job.c.call(CallClass::Sync);
+        job.c.join.api(wait);
+    }
+    assert_eq!(job.finish().len(), 8);
+    let steps = job.c.rows.kernels.iter().map(|it| it.attribution.step);
+    assert!(steps.eq((0..8 * 21).map(|it| Some(it / 21))));
+}
