@@ -49,8 +49,8 @@ def test_each_iteration_is_one_step(loop, traced_job, trace):
 
 def test_a_job_without_steps_still_traces(traced_job, trace):
     traced_job.load("loops.no_steps")
-    traced_job.spin(pause=0.001)
     with systrace.attach(traced_job.pid, trace) as capture:
+        # Back to back, they could be ten layers.
         log = traced_job.run(10)
     assert trace.count("steps") == 0
     assert (

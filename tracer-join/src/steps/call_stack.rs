@@ -14,6 +14,8 @@ pub struct CallStack {
     pub(super) id: u64,
     /// Likewise, of the frames up to the outermost layer.
     pub(super) model: Option<u64>,
+    /// Outermost first. An import has none.
+    pub(super) path: Vec<Position>,
     pub(super) function: Option<InFunction>,
 }
 
@@ -44,6 +46,28 @@ pub struct Position {
     /// Stands for the function, and the layer that it calls.
     pub code: u64,
     pub instruction: u32,
+}
+
+/// How a thread moved from one operator to the next, in the outermost frame that differs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Move {
+    Forward,
+    Back,
+    /// To another function or layer, from the same instruction.
+    Sideways,
+}
+
+impl Move {
+    /// With the depth of that frame.
+    pub fn between(before: &[Position], now: &[Position]) -> Option<(usize, Self)> {
+        let mut frames = before.iter().zip(now).enumerate();
+        let (depth, (before, now)) = frames.find(|(_, (before, now))| before != now)?;
+        Some(match before.code == now.code {
+            false => (depth, Self::Sideways),
+            true if now.instruction < before.instruction => (depth, Self::Back),
+            true => (depth, Self::Forward),
+        })
+    }
 }
 
 /// One frame of a running job.
@@ -92,6 +116,8 @@ impl<'a> CallStackBuilder<'a> {
         let code = mix(call.module.map(|it| it.0), (call.function, call.file));
         stack.id = mix(stack.id, (code, call.line));
         stack.model = stack.model.or(call.module.map(|_| stack.id));
+        let instruction = call.instruction;
+        stack.path.push(Position { code, instruction });
         if let Some(function) = &mut stack.function {
             match known {
                 Some(Known::TokenLoop) => {
@@ -100,7 +126,6 @@ impl<'a> CallStackBuilder<'a> {
                 Some(Known::Phase(phase)) => function.phase = Some(phase),
                 _ => {}
             }
-            let instruction = call.instruction;
             function.path.push(Position { code, instruction });
         }
     }

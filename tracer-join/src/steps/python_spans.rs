@@ -102,6 +102,7 @@ impl PythonSpans {
         Some(Arc::new(CallStack {
             id: frame.id,
             model: frame.model,
+            path: Vec::new(),
             function,
         }))
     }

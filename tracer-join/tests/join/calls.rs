@@ -76,6 +76,7 @@ fn nested_records_are_one_call_whichever_comes_first() {
 #[test]
 fn a_stream_wait_that_comes_after_a_hit_was_given_up_is_no_loss() {
     let mut c = Capture::new();
+    c.join.only_marked_steps();
     let wait = c.op("wait", |c| c.unprobed_call(Other));
     c.join.coverage.source_ended(Source::Cupti, c.now_ns);
     c.op("sync", |c| c.call(Sync));
@@ -275,6 +276,7 @@ fn work_launched_outside_the_window_is_neither_stored_nor_lost() {
 #[test]
 fn launches_are_owed_a_record_only_while_cupti_is_live() {
     let mut c = Capture::with(&[Source::Ops, Source::CudaCalls]);
+    c.join.only_marked_steps();
     c.join.coverage.begin(START_NS);
     c.op("before", |c| c.call(Launch));
     c.wait(SECOND);

@@ -196,7 +196,7 @@ fn a_long_job_is_stored_whole_in_at_most_8_bytes_an_event() {
         counts,
         [progress.ops, progress.calls, progress.calls, 299, 0]
     );
-    assert!(lines(&trace, Table::Steps)[0].ends_with("|true|optimizer|1"));
+    assert!(lines(&trace, Table::Steps)[0].ends_with("|true|optimizer|1|NULL|NULL"));
     let folders = Table::ALL.map(|table| fs::read_dir(trace.join(table.name()).join("rank=0")));
     let files = folders.into_iter().flatten().flatten();
     let bytes: u64 = files

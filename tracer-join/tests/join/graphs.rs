@@ -65,6 +65,7 @@ fn work_with_a_wrong_id_is_kept_and_counted_and_takes_no_other_call() {
 #[test]
 fn launches_that_share_an_id_are_all_kept_and_the_first_gets_no_others_work() {
     let mut c = Capture::new();
+    c.join.only_marked_steps();
     for _ in 0..3 {
         let call = ApiCall {
             correlation_id: 7,

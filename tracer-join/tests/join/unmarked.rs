@@ -217,7 +217,7 @@ fn a_line_of_logging_does_not_make_ten_steps_one() {
         }
         job.finish().len()
     };
-    assert_eq!(run(Job::python(None)), 49);
+    assert_eq!(run(Job::python(None)), 50);
     // Without stacks they could be ten layers.
     assert_eq!(run(Job::bare()), 0);
 }

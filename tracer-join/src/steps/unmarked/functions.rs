@@ -10,7 +10,7 @@ use tracer_store::rows::StepPhase;
 
 use super::dispatches::Dispatch;
 use super::{PAUSE_NS, Turn, weigh_gap};
-use crate::steps::call_stack::{InFunction, Kind, mix};
+use crate::steps::call_stack::{InFunction, Kind, Move, mix};
 
 #[derive(Clone, Default)]
 pub struct Functions {
@@ -18,15 +18,6 @@ pub struct Functions {
     fork: Option<(usize, u32)>,
     /// The places at which calls are known to begin.
     firsts: FxHashSet<u64>,
-}
-
-/// How a thread moved from one operator to the next, in the outermost frame that differs.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Move {
-    Forward,
-    Back,
-    /// To another function or layer, from the same instruction.
-    Sideways,
 }
 
 impl Functions {
@@ -93,7 +84,7 @@ impl Functions {
             _ if now.path.is_empty() => same.is_none(),
             (_, None) if previous.is_some() => true,
             (_, None) => self.is_at_top(now) && (is_first() || is_fresh),
-            (kind, Some(before)) => match difference(before, now) {
+            (kind, Some(before)) => match Move::between(&before.path, &now.path) {
                 None => self.fork.is_none() && is_first(),
                 Some((depth, _)) if self.fork.is_none_or(|fork| depth > fork.0) => false,
                 Some((_, Move::Forward)) => false,
@@ -116,7 +107,7 @@ impl Functions {
 
     fn note_fork(&mut self, before: &InFunction, now: &InFunction) {
         let is_same = (before.kind, before.caller) == (now.kind, now.caller);
-        let Some((depth, _)) = difference(before, now).filter(|_| is_same) else {
+        let Some((depth, _)) = Move::between(&before.path, &now.path).filter(|_| is_same) else {
             return;
         };
         if now.kind != Kind::Sequel && now.token_loop.is_none_or(|it| depth < it) {
@@ -147,16 +138,6 @@ fn next_token(
         (None, None) if has_seen_start => prefill,
         _ => Turn::Continues,
     }
-}
-
-fn difference(before: &InFunction, now: &InFunction) -> Option<(usize, Move)> {
-    let mut frames = before.path.iter().zip(&now.path).enumerate();
-    let (depth, (before, now)) = frames.find(|(_, (before, now))| before != now)?;
-    Some(match before.code == now.code {
-        false => (depth, Move::Sideways),
-        true if now.instruction < before.instruction => (depth, Move::Back),
-        true => (depth, Move::Forward),
-    })
 }
 
 fn place_of(dispatch: &Dispatch, function: &InFunction) -> u64 {

@@ -6,7 +6,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::dispatches::Dispatch;
 use super::{PAUSE_NS, weigh_gap};
-use crate::steps::call_stack::mix;
+use crate::meaning::Purpose;
+use crate::steps::call_stack::{Move, mix};
 
 /// How many dispatches in a row may be needed to tell a place in the period.
 const CONTEXTS: [usize; 4] = [1, 2, 4, MAX_CONTEXT];
@@ -30,6 +31,40 @@ impl Anchor {
 
     pub fn ends(self, identities: &[u64]) -> bool {
         Self::of(identities, self.context) == Some(self)
+    }
+}
+
+/// What speaks for a place being the start of a period, summed over the times that it came.
+#[derive(Clone, Copy, Default)]
+struct Place {
+    count: usize,
+    gaps: f64,
+    /// Of the times that it followed another on its thread.
+    moves: (usize, f64),
+}
+
+impl Place {
+    /// A step starts after a long gap, in an outer frame that goes back, or with an embedding.
+    fn of(before: Option<&Dispatch>, now: &Dispatch) -> Self {
+        let weigh_move = |before: &Dispatch| {
+            let (before, now) = (&before.stack.as_ref()?.path, &now.stack.as_ref()?.path);
+            let (depth, way) = Move::between(before, now).unwrap_or((now.len(), Move::Forward));
+            Some(f64::from(way == Move::Back) - 0.7 * depth as f64)
+        };
+        Self {
+            count: 1,
+            gaps: weigh_gap(now) + 1.5 * f64::from(now.purpose == Purpose::Embeds),
+            moves: before.and_then(weigh_move).map_or((0, 0.0), |it| (1, it)),
+        }
+    }
+
+    fn add(&mut self, other: Self) {
+        (self.count, self.gaps) = (self.count + other.count, self.gaps + other.gaps);
+        self.moves = (self.moves.0 + other.moves.0, self.moves.1 + other.moves.1);
+    }
+
+    fn weight(self) -> f64 {
+        self.gaps / self.count as f64 + self.moves.1 / self.moves.0.max(1) as f64
     }
 }
 
@@ -94,38 +129,38 @@ impl<'a> Stream<'a> {
             .collect();
         levels.sort_by_key(|it| it.size);
         let alike = levels.chunk_by(|a, b| 4 * b.size < 5 * a.size);
-        let best = alike.filter_map(|it| it.iter().max_by_key(|it| it.gap_ns));
+        let merit = |it: &&Level| (it.gap_ns >= PAUSE_NS, it.repeats.len(), it.gap_ns);
+        let best = alike.filter_map(|it| it.iter().max_by_key(merit));
         let best: Vec<_> = best.map(|it| it.anchor).collect();
         levels.retain(|it| best.contains(&it.anchor));
         levels
     }
 
     /// Each place in a period comes as often as the period does. Of the places that come about
-    /// equally often, the one after the longest gap is likeliest to be the start.
+    /// equally often, this takes the likeliest start.
     fn anchors(&self) -> Vec<Anchor> {
-        let mut places: FxHashMap<Anchor, (usize, f64)> = FxHashMap::default();
+        let mut places: FxHashMap<Anchor, Place> = FxHashMap::default();
         for thread in &self.threads {
             for index in thread.clone() {
-                let weight = weigh_gap(self.dispatches[index]);
+                let before = (index > thread.start).then(|| self.dispatches[index - 1]);
+                let seen = Place::of(before, self.dispatches[index]);
                 let so_far = &self.identities[thread.start..=index];
                 for anchor in CONTEXTS.iter().filter_map(|&it| Anchor::of(so_far, it)) {
-                    let (count, sum) = places.entry(anchor).or_default();
-                    (*count, *sum) = (*count + 1, *sum + weight);
+                    places.entry(anchor).or_default().add(seen);
                 }
             }
         }
-        places.retain(|_, it| it.0 >= LEAST_REPEATS);
+        places.retain(|_, it| it.count >= LEAST_REPEATS);
         let mut counts: FxHashMap<usize, usize> = FxHashMap::default();
-        (places.values()).for_each(|it| *counts.entry(it.0).or_default() += 1);
+        (places.values()).for_each(|it| *counts.entry(it.count).or_default() += 1);
         let mut counts: Vec<_> = counts.into_iter().collect();
         counts.sort_unstable_by_key(|&(count, places)| (usize::MAX - places, count));
         let mut anchors = Vec::new();
         for (count, _) in counts.into_iter().take(MAX_TRIED) {
-            let near = (places.iter()).filter(|(_, it)| it.0.abs_diff(count) <= 1 + count / 20);
+            let near = (places.iter()).filter(|(_, it)| it.count.abs_diff(count) <= 1 + count / 20);
             // A longer context is sooner upset by a step that differs.
-            let scored = near.map(|(anchor, &(count, sum))| {
-                (sum / count as f64 - 0.05 * anchor.context as f64, *anchor)
-            });
+            let scored =
+                near.map(|(anchor, it)| (it.weight() - 0.05 * anchor.context as f64, *anchor));
             let best = scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|it| it.1);
             anchors.extend(best.filter(|it| !anchors.contains(it)));
         }
@@ -155,11 +190,7 @@ impl<'a> Stream<'a> {
         for (repeat, is_last) in &all {
             let own = set_of(repeat);
             let shared = own.intersection(&usual).count();
-            let least = if *is_last {
-                size - size / 10
-            } else {
-                size.div_ceil(2)
-            };
+            let least = if *is_last { size } else { size.div_ceil(2) };
             if 4 * shared >= 3 * (own.len() + usual.len() - shared)
                 && (least..2 * size).contains(&repeat.len())
             {

@@ -102,7 +102,8 @@ impl Unmarked {
     }
 
     pub fn horizon(&self) -> i64 {
-        let late_ns = if self.dispatches.are_late() {
+        let is_following = self.requests.is_some() || self.is_holding && self.patience_ns > 0;
+        let late_ns = if self.dispatches.are_late() && is_following {
             self.dispatches.taken_ns
         } else {
             NEVER
@@ -127,7 +128,7 @@ impl Unmarked {
             .forget_threads_before(now_ns - 2 * FORGOTTEN_NS);
         self.released_ns = self.released_ns.max(forced_ns);
         if !self.held.is_empty() {
-            self.released_ns = self.released_ns.max(self.undecided_ns().min(now_ns));
+            self.released_ns = self.horizon().min(watermark_ns).max(self.released_ns);
         }
     }
 

@@ -11,6 +11,9 @@ use super::{PAUSE_NS, Turn};
 use crate::meaning::Purpose;
 use crate::steps::clues::MORE_THAN_LAYERS;
 
+/// A longer gap is likelier to be a wait for the next request than a part of one.
+const IDLE_NS: i64 = 50 * PAUSE_NS;
+
 #[derive(Clone)]
 pub struct Period {
     anchor: Anchor,
@@ -20,6 +23,8 @@ pub struct Period {
     pub lasts: FxHashSet<u64>,
     /// After a longer gap, unusual work is no part of the step.
     longest_gap_ns: i64,
+    /// Whether rests or stacks have shown where it starts, as well as how long it is.
+    is_start_known: bool,
     pub has_workers: bool,
 }
 
@@ -38,6 +43,8 @@ impl Period {
             usual: level.usual.clone(),
             lasts: (level.repeats.iter().map(|it| stream.identities[it.end - 1])).collect(),
             longest_gap_ns: level.inner_gap_ns.saturating_mul(4).max(2 * PAUSE_NS),
+            is_start_known: rests_between(level)
+                || usual_of(&stream, level).any(|it| it.stack.is_some()),
             has_workers: stream.has_workers,
         })
     }
@@ -52,6 +59,8 @@ impl Period {
             Turn::Starts(None)
         } else if dispatch.gap_ns() > self.longest_gap_ns && !self.is_usual(dispatch.identity()) {
             Turn::Leaves
+        } else if dispatch.gap_ns() > self.longest_gap_ns.max(IDLE_NS) && !self.is_start_known {
+            Turn::Leaves
         } else {
             Turn::Continues
         }
@@ -59,11 +68,7 @@ impl Period {
 
     /// Whether so many dispatches, of which so many are usual, are one whole step.
     pub fn is_step(&self, count: usize, usual: usize, may_be_cut: bool) -> bool {
-        let least = if may_be_cut {
-            self.size - self.size / 10
-        } else {
-            0
-        };
+        let least = if may_be_cut { self.size } else { 0 };
         // An anchor with a context is missed after a step that ends in an unusual way.
         let is_single = self.anchor.context == 1 || 2 * count.abs_diff(self.size) < self.size;
         count >= least && is_single && 2 * usual >= count.min(self.size)

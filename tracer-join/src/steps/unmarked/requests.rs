@@ -96,15 +96,17 @@ impl Requests {
             }
         };
         if turn != Turn::Continues && thread.request.is_some() {
-            if self.lasts.len() < MAX_LASTS {
-                self.lasts.insert(thread.latest.identity());
-            }
+            let last = thread.latest.identity();
+            let is_followed = turn != Turn::Leaves;
             self.end(
                 &mut thread,
                 dispatch.after_ns.unwrap_or(start_ns),
-                false,
+                is_followed,
                 out,
             );
+            if self.lasts.len() < MAX_LASTS {
+                self.lasts.insert(last);
+            }
         }
         self.latest.1 += 1;
         if let Turn::Starts(phase) = turn {
@@ -169,7 +171,7 @@ impl Requests {
         for (tid, mut thread) in std::mem::take(&mut self.threads) {
             let rest_ns = dispatches.rest_after(&thread.latest);
             match rest_ns.filter(|it| now_ns - it >= LAST_QUIET_NS && self.may_end(&thread)) {
-                Some(end_ns) => self.end(&mut thread, end_ns, true, out),
+                Some(end_ns) => self.end(&mut thread, end_ns, false, out),
                 None if thread.request.is_some() => {
                     out.push((now_ns - 1, Edge::Abandons(Some(tid)), self.source));
                 }
@@ -182,10 +184,13 @@ impl Requests {
         self.lasts.is_empty() || self.lasts.contains(&thread.latest.identity())
     }
 
-    fn end(&self, thread: &mut Thread, end_ns: i64, may_be_cut: bool, out: &mut Vec<Found>) {
+    /// `is_followed` says that the thread's next request has begun.
+    fn end(&self, thread: &mut Thread, end_ns: i64, is_followed: bool, out: &mut Vec<Found>) {
         let (Some(request), tid) = (thread.request.take(), thread.latest.tid) else {
             return;
         };
+        // Without its stack, the last operator of a step has namesakes in the middle.
+        let may_be_cut = !(is_followed || thread.latest.stack.is_some() && self.may_end(thread));
         let edge = match &self.rule {
             Rule::Period(it) if !it.is_step(request.count, request.usual, may_be_cut) => {
                 Edge::Abandons(Some(tid))
