@@ -30,6 +30,8 @@ pub enum Phase {
 pub enum Purpose {
     /// It is work that only a model does.
     Computes,
+    /// It starts a kernel, which may do anything.
+    Launches,
     /// It looks up a model's input.
     Embeds,
     /// It may sum up some steps for a log, or be the last of a model.
@@ -43,7 +45,8 @@ pub enum Purpose {
 impl Purpose {
     pub fn of_call(class: CallClass) -> Self {
         match class {
-            CallClass::Launch | CallClass::GraphLaunch => Self::Computes,
+            CallClass::Launch => Self::Launches,
+            CallClass::GraphLaunch => Self::Computes,
             CallClass::Sync => Self::Synchronizes,
             _ => Self::Other,
         }

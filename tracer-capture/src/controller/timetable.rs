@@ -67,10 +67,14 @@ impl Timetable {
             self.step_ns
                 .map_or(step.dur_ns, |ns| step.dur_ns.min(ns + ns / 8 + 1)),
         );
-        self.is_proved = !matches!(
-            step.source,
-            StepSource::Backward | StepSource::DataLoader | StepSource::Pattern
-        ) || self.step >= PROOF_STEPS
+        let is_weak = match step.source {
+            StepSource::Backward | StepSource::DataLoader | StepSource::Pattern => true,
+            // The tokens that a job generates may be for it to train on.
+            StepSource::Function => step.tid.is_some(),
+            _ => false,
+        };
+        self.is_proved = !is_weak
+            || self.step >= PROOF_STEPS
             || self
                 .first_start_ns
                 .is_some_and(|first| step.start_ns - first > PROOF_NS);

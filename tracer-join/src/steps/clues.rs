@@ -1,6 +1,6 @@
 //! The evidence for steps, and how much of each kind it takes.
 
-use tracer_store::event::Tid;
+use tracer_store::event::{SpanToken, Tid};
 
 use crate::meaning::Phase;
 
@@ -11,6 +11,7 @@ pub const MORE_THAN_LAYERS: usize = 257;
 #[derive(Clone, Copy, Debug)]
 pub struct Mark {
     pub tid: Tid,
+    pub token: SpanToken,
     pub time_ns: i64,
     pub phase: Phase,
     pub is_start: bool,

@@ -16,6 +16,6 @@ mod watch;
 pub use self::call_stack::{CallStack, CallStackBuilder, PythonCall};
 pub use self::clues::Mark;
 pub use self::named::{names_python_span, nearest_names};
-pub use self::streaming::{Hold, Steps};
+pub use self::streaming::{Hold, Steps, Turn};
 pub use self::timetable::{StepFinder, Timetable};
 pub use self::watch::{StepSpans, StepWatch, WatchedStep};

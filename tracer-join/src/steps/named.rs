@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use tracer_store::coverage::NEVER;
-use tracer_store::event::Tid;
+use tracer_store::event::{SpanToken, Tid};
 
 use super::call_stack::PythonCall;
 use super::clues::Mark;
@@ -115,8 +115,8 @@ struct First {
 pub struct NamedSpans {
     first: Option<First>,
     are_requests: Option<bool>,
-    /// How many are open on each thread.
-    depths: FxHashMap<Tid, u32>,
+    /// Those that are open on each thread, outermost first.
+    open: FxHashMap<Tid, Vec<SpanToken>>,
 }
 
 impl NamedSpans {
@@ -186,19 +186,22 @@ impl NamedSpans {
 
     /// What a request's mark does. Marks come in order of time.
     pub fn edge(&mut self, mark: &Mark) -> Option<Edge> {
-        let (tid, depth) = (mark.tid, self.depths.entry(mark.tid).or_default());
+        let (tid, open) = (mark.tid, self.open.entry(mark.tid).or_default());
         if mark.is_start {
-            *depth += 1;
-            return (*depth == 1).then_some(Edge::Begins(tid));
+            open.push(mark.token);
+            return (open.len() == 1).then_some(Edge::Begins(tid));
         }
-        *depth = depth.saturating_sub(1);
-        (*depth == 0).then(|| {
-            self.depths.remove(&tid);
-            match mark.is_lost {
-                true => Edge::Abandons(Some(tid)),
-                false => Edge::Ends(tid, None),
-            }
-        })
+        // An event loop's requests take turns on its thread, and their work cannot be told apart.
+        let is_innermost = open.last() == Some(&mark.token);
+        open.retain(|&it| it != mark.token);
+        let is_last = open.is_empty();
+        if is_last {
+            self.open.remove(&tid);
+        }
+        match mark.is_lost || !is_innermost {
+            true => Some(Edge::Abandons(Some(tid))),
+            false => is_last.then_some(Edge::Ends(tid, None)),
+        }
     }
 }
 

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use tracer_store::coverage::NEVER;
+use tracer_store::event::Tid;
 use tracer_store::rows::{StepRow, StepSource};
 
 use super::clues::{Clue, Mark};
@@ -26,6 +27,14 @@ pub enum Hold {
     Nothing,
     UntilFirstStep,
     UntilStepEnds,
+}
+
+/// What a selection is told.
+#[derive(Clone, Copy)]
+pub enum Turn {
+    /// With the thread, if it is a request.
+    Begins(u32, Option<Tid>),
+    Ends(Tid),
 }
 
 #[derive(Clone, Default)]
@@ -59,7 +68,7 @@ pub struct Steps {
 
     /// `Some` under a selection, which is told of the steps that have `begun`.
     hold: Option<Hold>,
-    begun: Vec<(u32, i64)>,
+    begun: Vec<(Turn, i64)>,
     /// Set while their numbers may yet be shifted, so that a selection cannot judge them.
     awaits_shift: bool,
     /// Nothing before this is held.
@@ -94,7 +103,7 @@ impl Steps {
         self.awaits_shift = awaits;
     }
 
-    pub fn take_begun(&mut self) -> Vec<(u32, i64)> {
+    pub fn take_begun(&mut self) -> Vec<(Turn, i64)> {
         let due = self.begun.partition_point(|it| self.may_select(it.1));
         self.begun.drain(..due).collect()
     }
@@ -109,6 +118,14 @@ impl Steps {
 
     pub fn first_start_ns(&self) -> Option<i64> {
         (self.provisional.as_ref().unwrap_or(&self.trusted)).first_start_ns
+    }
+
+    pub fn first_unmarked_candidate_ns(&self) -> Option<i64> {
+        let first = self
+            .candidates
+            .front()
+            .filter(|_| self.clue == Clue::Unmarked);
+        first.map(|it| it.time_ns)
     }
 
     /// The number and the start of the step that all threads are in.
@@ -377,10 +394,16 @@ impl Steps {
             (self.index).add(boundary.edge.owner(), boundary.time_ns..NEVER, step);
             self.index.keep_latest(MAX_STARTS);
             if self.hold.is_some() {
-                self.begun.push((step, boundary.time_ns));
+                self.begun
+                    .push((Turn::Begins(step, boundary.edge.owner()), boundary.time_ns));
             }
         } else if boundary.edge != Edge::Between {
             self.index.end(boundary.edge.owner(), boundary.time_ns);
+            if let Some(tid) = boundary.edge.owner().filter(|_| self.hold.is_some()) {
+                let latest_ns = self.begun.last().map_or(0, |it| it.1);
+                self.begun
+                    .push((Turn::Ends(tid), boundary.time_ns.max(latest_ns)));
+            }
         }
     }
 }

@@ -202,6 +202,7 @@ impl StepFinder {
         for (time_ns, is_start) in [(times.start, true), (times.end, false)] {
             self.steps.signs.mark(Mark {
                 tid,
+                token: SpanToken(self.events as u64),
                 time_ns,
                 phase,
                 is_start,

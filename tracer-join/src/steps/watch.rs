@@ -14,6 +14,7 @@ use super::call_stack::CallStack;
 use super::clues::Mark;
 use super::streaming::Steps;
 use crate::meaning::{Meanings, Phase, Role};
+use crate::stream::{MAX_WAITING_OPS, PATIENCE_NS};
 use crate::time::is_interval;
 
 /// Far more than a job has open, unless their ends are being lost.
@@ -60,6 +61,7 @@ impl StepSpans {
             is_mark = true;
             steps.signs.mark(Mark {
                 tid: key.0,
+                token: key.1,
                 time_ns,
                 phase,
                 is_start,
@@ -100,6 +102,8 @@ pub struct StepWatch {
     spans: StepSpans,
     steps: Steps,
     ops: u64,
+    /// What that was when the first unmarked step came, until such steps are trusted.
+    unproved_ops: Option<u64>,
     /// The times of the latest possible boundaries, and `ops` at each.
     marks: VecDeque<(i64, u64)>,
 }
@@ -116,6 +120,7 @@ impl StepWatch {
             spans: StepSpans::default(),
             steps,
             ops: 0,
+            unproved_ops: None,
             marks: VecDeque::new(),
         }
     }
@@ -156,6 +161,14 @@ impl StepWatch {
     /// Says that every event before the watermark has come.
     pub fn advance(&mut self, watermark_ns: i64) {
         self.steps.advance(watermark_ns, NEVER);
+        // A recorder takes such steps on trust once it can hold their rows no longer.
+        let first_ns = self.steps.first_unmarked_candidate_ns();
+        self.unproved_ops = first_ns.map(|_| self.unproved_ops.unwrap_or(self.ops));
+        if let Some((first_ns, ops)) = first_ns.zip(self.unproved_ops)
+            && (watermark_ns - first_ns > PATIENCE_NS || self.ops - ops > MAX_WAITING_OPS as u64)
+        {
+            self.steps.force(first_ns + 1);
+        }
     }
 
     /// The steps that have ended since the last call.

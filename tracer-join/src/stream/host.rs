@@ -170,14 +170,14 @@ impl Host {
         );
         self.open_spans += 1;
         self.activity += u64::from(kind == SpanKind::Op);
-        self.mark(tid, role, time_ns, None);
+        self.mark((tid, token), role, time_ns, None);
     }
 
     pub fn close(&mut self, thread: &mut Thread, depth: usize, time_ns: i64, fate: Fate) {
         let span = thread.spans.close(depth, time_ns);
         self.open_spans -= 1;
         self.ops.close(span.serial, time_ns, fate);
-        self.mark(thread.tid, span.role, time_ns, Some(fate));
+        self.mark((thread.tid, span.token), span.role, time_ns, Some(fate));
     }
 
     pub fn call(&mut self, thread: &mut Thread, time_ns: i64, class: CallClass, name: NameId) {
@@ -192,11 +192,18 @@ impl Host {
     }
 
     /// A start has no `fate`.
-    fn mark(&mut self, tid: Tid, role: Role, time_ns: i64, fate: Option<Fate>) {
+    fn mark(
+        &mut self,
+        (tid, token): (Tid, SpanToken),
+        role: Role,
+        time_ns: i64,
+        fate: Option<Fate>,
+    ) {
         if let Role::Phase(phase) = role {
             let activity = (!self.is_intermittent).then_some(self.activity);
             self.steps.signs.mark(Mark {
                 tid,
+                token,
                 time_ns,
                 phase,
                 is_start: fate.is_none(),

@@ -38,6 +38,7 @@ use self::device::Task;
 use self::host::Opening;
 pub use self::inference::Inference;
 use self::ops::Fate;
+pub use self::ops::MAX_WAITING_OPS;
 use self::pairing::Record;
 pub use self::selection::Selection;
 use self::selection::Selector;
@@ -50,7 +51,7 @@ use crate::steps::{CallStack, StepSpans, Steps};
 use crate::time::{MAX_TIME_NS, SECOND, is_interval};
 
 /// The longest that anything waits: for CUPTI's record, for its call, or for its step.
-const PATIENCE_NS: i64 = 30 * SECOND;
+pub const PATIENCE_NS: i64 = 30 * SECOND;
 /// How long a record waits for others that were delivered out of order.
 const SETTLE_NS: i64 = SECOND / 2;
 /// The join works in rounds, of this long or this many events: a batch sorts and stores better.

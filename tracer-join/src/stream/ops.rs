@@ -19,7 +19,7 @@ use crate::steps::Steps;
 
 /// Rows take the least room in order of start, so an open span holds up later ones for this long.
 const HOLD_NS: i64 = SECOND;
-const MAX_WAITING: usize = 200_000;
+pub const MAX_WAITING_OPS: usize = 200_000;
 /// How many are let go at a time when there is no room, as each time means a look at every thread.
 const FORCED: usize = 4096;
 /// How many runs of kept ops are remembered, for the rows that refer to them.
@@ -166,7 +166,7 @@ impl Ops {
     pub fn release(&mut self, now_ns: i64, steps: &mut Steps, out: &mut Output<impl Sink>) {
         let mut horizon = steps.horizon();
         while let Some(&(mut op)) = self.waiting.front() {
-            if self.waiting.len() > MAX_WAITING {
+            if self.waiting.len() > MAX_WAITING_OPS {
                 if op.start_ns >= horizon {
                     steps.force(op.start_ns.max(self.waiting[FORCED].start_ns) + 1);
                     out.follow(steps);

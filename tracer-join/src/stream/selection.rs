@@ -5,11 +5,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
 use tracer_store::Source;
 use tracer_store::coverage::{Coverage, NEVER};
+use tracer_store::event::Tid;
 
 use crate::backlog::Backlogs;
-use crate::steps::{Hold, Steps};
+use crate::steps::{Hold, Steps, Turn};
 
 /// Which rows a trace keeps.
 pub enum Selection {
@@ -40,6 +42,9 @@ pub struct Selector {
     /// The steps in which CUPTI started or stopped, and those between, in order.
     split_steps: Vec<Range<i64>>,
     step_start_ns: Option<i64>,
+    is_latest_selected: bool,
+    /// The threads that are in a selected request. Their window stays open though others begin.
+    requests: FxHashSet<Tid>,
     /// What is added to a step's number before it is looked for in the selection.
     pub shift: i64,
     pub backlogs: Backlogs,
@@ -80,14 +85,31 @@ impl Selector {
                 add(windows, span);
             }
         };
-        for (step, time_ns) in steps.take_begun() {
+        for (turn, time_ns) in steps.take_begun() {
+            let (step, owner) = match turn {
+                Turn::Begins(step, owner) => (step, owner),
+                Turn::Ends(tid) => {
+                    if self.requests.remove(&tid)
+                        && self.requests.is_empty()
+                        && !self.is_latest_selected
+                        && let Some(last) = windows.last_mut()
+                    {
+                        last.host.end = time_ns.max(self.step_start_ns.unwrap_or(0));
+                    }
+                    continue;
+                }
+            };
             match (selection, self.step_start_ns.replace(time_ns)) {
                 (Selection::Steps(is_selected), _) => {
-                    if let Some(last) = windows.last_mut() {
+                    self.requests.retain(|_| owner.is_some());
+                    if let Some(last) = windows.last_mut().filter(|_| self.requests.is_empty()) {
                         last.host.end = last.host.end.min(time_ns);
                     }
-                    if u32::try_from(i64::from(step) + self.shift).is_ok_and(is_selected) {
+                    self.is_latest_selected =
+                        u32::try_from(i64::from(step) + self.shift).is_ok_and(is_selected);
+                    if self.is_latest_selected {
                         add(windows, time_ns..NEVER);
+                        self.requests.extend(owner);
                     }
                 }
                 (Selection::Durations(ranges), None) => {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tracer_join::{CallStackBuilder, PythonCall};
+use tracer_join::{CallStackBuilder, PythonCall, Selection};
 use tracer_store::event::{BACKWARD, CallClass, SpanKind, Tid};
 use tracer_store::rows::StepPhase::{self, Decode, Prefill};
 use tracer_store::rows::{StepRow, StepSource};
@@ -393,4 +393,88 @@ fn a_job_without_operators_has_the_period_of_its_launches() {
     assert_eq!(job.finish().len(), 8);
     let steps = job.c.rows.kernels.iter().map(|it| it.attribution.step);
     assert!(steps.eq((0..8 * 21).map(|it| Some(it / 21))));
+}
+
+#[test]
+fn inference_after_a_long_set_up_has_all_its_steps() {
+    let mut job = Job::python(None);
+    for _ in 0..200 {
+        job.at(1).ops("empty copy_");
+        job.c.wait(100 * MS);
+    }
+    for _ in 0..30 {
+        job.step(|job| job.at(5).model(3));
+        job.c.wait(100 * MS);
+    }
+    job.assert_true_steps(StepSource::Pattern);
+}
+
+#[test]
+fn loading_weights_is_no_step_where_only_launches_show() {
+    let mut job = Job::bare();
+    for _ in 0..300 {
+        job.c.launch("cast");
+        job.c.wait(40 * MS);
+    }
+    assert_eq!(job.finish(), []);
+}
+
+#[test]
+fn a_first_call_that_loads_the_model_does_not_swallow_the_rest() {
+    let mut job = Job::python(Some("predict"));
+    job.ops("ones");
+    for call in 0..30 {
+        job.call("predict", |job| {
+            (call == 0).then(|| job.ops("empty"));
+            job.at(4).model(1);
+            job.at(5).ops("argmax");
+        });
+        job.c.wait(if call == 0 { 2 * SECOND } else { 20 * MS });
+    }
+    let steps = job.finish();
+    assert!(steps.len() > 25 && steps[1..].iter().all(|it| it.dur_ns < MS));
+}
+
+#[test]
+fn ranges_that_take_turns_on_one_thread_give_no_merged_step() {
+    let mut job = Job::python(Some("request"));
+    let returned = tracer_store::event::Ending::Returned;
+    job.step(|job| {
+        job.c.span(SpanKind::Annotation, "request", |c| {
+            c.op("aten::mm", |_| ())
+        })
+    });
+    let tokens = [(); 2].map(|()| job.c.open(SpanKind::Annotation, "request"));
+    tokens.into_iter().for_each(|it| job.c.end(it, returned));
+    job.assert_true_steps(StepSource::Named);
+}
+
+#[test]
+fn a_selected_request_is_kept_whole_though_the_next_begins_in_it() {
+    let mut job = Job::python(Some("request"));
+    job.c
+        .join
+        .select(Selection::Steps(Box::new(|step| step == 2)));
+    for _ in 0..3 {
+        job.c.span(SpanKind::Annotation, "request", |c| {
+            c.op("aten::mm", |_| ());
+            c.tid = Tid(2);
+            c.span(SpanKind::Annotation, "request", |c| {
+                c.op("aten::mm", |_| ())
+            });
+            c.tid = Tid(1);
+            c.op("aten::relu", |_| ());
+        });
+    }
+    let steps = job.finish();
+    assert!(steps[2].probed && !steps[1].probed && !steps[4].probed);
+    assert_eq!(
+        job.c
+            .rows
+            .ops
+            .iter()
+            .filter(|it| it.step == Some(2))
+            .count(),
+        3
+    );
 }

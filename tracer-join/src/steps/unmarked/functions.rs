@@ -12,12 +12,17 @@ use super::dispatches::Dispatch;
 use super::{PAUSE_NS, Turn, weigh_gap};
 use crate::steps::call_stack::{InFunction, Kind, Move, mix};
 
+/// A loop may be held up now and then, but not so many times in a row.
+const LEAST_RESTS: u64 = 4;
+
 #[derive(Clone, Default)]
 pub struct Functions {
     /// The fork's depth, and the first of its instructions that has run an operator.
     fork: Option<(usize, u32)>,
     /// The places at which calls are known to begin.
     firsts: FxHashSet<u64>,
+    /// Where the fork last went back to, and how many times in a row it rested first.
+    rests: (u64, u64),
 }
 
 impl Functions {
@@ -75,6 +80,12 @@ impl Functions {
         let before = previous.and_then(Dispatch::function);
         let same = before.filter(|it| (it.kind, it.caller) == (now.kind, now.caller));
         same.inspect(|before| self.note_fork(before, now));
+        let moved = same.and_then(|before| Move::between(&before.path, &now.path));
+        if moved.is_some_and(|(depth, way)| {
+            way == Move::Back && self.fork.is_some_and(|it| it.0 == depth)
+        }) {
+            self.note_return(place_of(dispatch, now), dispatch.gap_ns() >= PAUSE_NS);
+        }
         let is_first = || self.firsts.contains(&place_of(dispatch, now));
         let starts = match (now.kind, same) {
             (Kind::Sequel, _) => false,
@@ -84,7 +95,7 @@ impl Functions {
             _ if now.path.is_empty() => same.is_none(),
             (_, None) if previous.is_some() => true,
             (_, None) => self.is_at_top(now) && (is_first() || is_fresh),
-            (kind, Some(before)) => match Move::between(&before.path, &now.path) {
+            (kind, Some(_)) => match moved {
                 None => self.fork.is_none() && is_first(),
                 Some((depth, _)) if self.fork.is_none_or(|fork| depth > fork.0) => false,
                 Some((_, Move::Forward)) => false,
@@ -97,6 +108,16 @@ impl Functions {
             Turn::Starts(None)
         } else {
             Turn::Continues
+        }
+    }
+
+    /// The first call may have begun with work that no later one does, such as loading the model.
+    fn note_return(&mut self, place: u64, has_rested: bool) {
+        let (latest, count) = self.rests;
+        let count = if latest == place { count } else { 0 };
+        self.rests = (place, if has_rested { count + 1 } else { 0 });
+        if self.rests.1 == LEAST_RESTS {
+            self.firsts.insert(place);
         }
     }
 

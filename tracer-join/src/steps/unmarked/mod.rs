@@ -19,14 +19,19 @@ use self::functions::Functions;
 use self::period::Period;
 use self::requests::{Requests, Rule};
 use super::numbering::Edge;
+use crate::meaning::Purpose;
 use crate::time::SECOND;
 
 /// A shorter gap between two operators is only Python at work.
 const PAUSE_NS: i64 = 1_000_000;
-/// A rule is looked for after this long, and then each time that the wait has doubled.
+/// A rule is looked for after this long, then as the wait doubles, and from then on every 4 s.
 const FIRST_TRY_NS: i64 = SECOND;
 /// By then, or with so many dispatches, a job has had the time to show its longest period.
 const RIPE_NS: i64 = 8 * SECOND;
+/// A model's work after this long without any may be the start of the job's real work.
+const BREAK_NS: i64 = 2 * SECOND;
+/// What came this soon before its first work may belong to its first step.
+const PRELUDE_NS: i64 = 50 * PAUSE_NS;
 const MAX_HELD: usize = 1 << 16;
 /// The most dispatches that are passed over between two searches, in a job that has no period.
 const MAX_SKIPPED: usize = 16 * MAX_HELD;
@@ -58,15 +63,20 @@ pub struct Unmarked {
     began_ns: Option<i64>,
     has_function: bool,
     has_operators: bool,
-    /// Those that wait for a rule, and how long after the first it is next looked for.
+    /// When the job last did a model's work.
+    worked_ns: Option<i64>,
+    /// Those that wait for a rule.
     held: Vec<Dispatch>,
-    wait_ns: i64,
+    /// It is next looked for so long after this time. Both follow from the dispatches alone, so
+    /// that all who count one job's steps find the same.
+    search_ns: (i64, i64),
     is_holding: bool,
     /// How many are yet to be passed over, and how many were to be.
     skipped: (usize, usize),
     requests: Option<Requests>,
     /// Rows before this have been let go without a step.
     released_ns: i64,
+    watermark_ns: i64,
     unsettled_ns: i64,
 }
 
@@ -80,11 +90,13 @@ impl Default for Unmarked {
             has_function: false,
             has_operators: false,
             held: Vec::new(),
-            wait_ns: FIRST_TRY_NS,
+            worked_ns: None,
+            search_ns: (NEVER, 0),
             is_holding: true,
             skipped: (0, 0),
             requests: None,
             released_ns: 0,
+            watermark_ns: 0,
             unsettled_ns: NEVER,
         }
     }
@@ -93,16 +105,16 @@ impl Default for Unmarked {
 impl Unmarked {
     /// It cannot tell yet whether there are steps from this time on.
     pub fn undecided_ns(&self) -> i64 {
-        let is_searching = self.is_holding && (self.has_function || !self.is_named);
-        let first = self
-            .held
-            .first()
-            .filter(|_| is_searching && self.patience_ns > 0);
+        let first = self.held.first().filter(|_| self.holds());
         first.map_or(NEVER, |it| it.start_ns.max(self.released_ns))
     }
 
+    fn holds(&self) -> bool {
+        self.is_holding && self.patience_ns > 0 && (self.has_function || !self.is_named)
+    }
+
     pub fn horizon(&self) -> i64 {
-        let is_following = self.requests.is_some() || self.is_holding && self.patience_ns > 0;
+        let is_following = self.requests.is_some() || self.holds();
         let late_ns = if self.dispatches.are_late() && is_following {
             self.dispatches.taken_ns
         } else {
@@ -116,7 +128,7 @@ impl Unmarked {
         self.take_until(watermark_ns, forced_ns, out);
         self.search_if_due(self.dispatches.taken_ns, out);
         if self.undecided_ns() < forced_ns {
-            self.search(true, out);
+            self.search(forced_ns, true, out);
             self.is_holding = false;
         }
         self.unsettled_ns = match &mut self.requests {
@@ -127,14 +139,12 @@ impl Unmarked {
         self.dispatches
             .forget_threads_before(now_ns - 2 * FORGOTTEN_NS);
         self.released_ns = self.released_ns.max(forced_ns);
-        if !self.held.is_empty() {
-            self.released_ns = self.horizon().min(watermark_ns).max(self.released_ns);
-        }
+        self.watermark_ns = self.watermark_ns.max(watermark_ns);
     }
 
     pub fn finish(mut self, end_ns: i64, out: &mut Vec<Found>) {
         self.take_until(end_ns, end_ns, out);
-        self.search(true, out);
+        self.search(end_ns, true, out);
         if let Some(requests) = self.requests {
             requests.finish(&self.dispatches, end_ns, out);
         }
@@ -151,15 +161,26 @@ impl Unmarked {
     }
 
     fn take(&mut self, dispatch: Dispatch, out: &mut Vec<Found>) {
+        let now_ns = dispatch.start_ns;
         // Operators say more than calls, and a step function more than a period.
         let has_operators = self.dispatches.has_operators;
         let has_function = self.has_function || dispatch.function().is_some();
         if (has_operators, has_function) != (self.has_operators, self.has_function) {
             let before = self.held.pop().filter(|_| self.has_operators);
-            (self.has_operators, self.has_function) = (has_operators, has_function);
-            self.start_over(dispatch.start_ns, out);
+            self.start_over(now_ns, out);
+            self.hold_from(now_ns);
             self.held.extend(before);
-            (self.is_holding, self.skipped) = (true, (0, 0));
+            (self.has_operators, self.has_function) = (has_operators, has_function);
+        }
+        if dispatch.is_model_work() || dispatch.purpose == Purpose::Launches {
+            let worked_ns = self.worked_ns.replace(now_ns);
+            let is_searching = self.requests.is_none() && !has_function;
+            if is_searching && worked_ns.is_none() {
+                self.held.retain(|it| now_ns - it.start_ns < PRELUDE_NS);
+            }
+            if is_searching && worked_ns.is_none_or(|it| now_ns - it > BREAK_NS && !self.holds()) {
+                self.hold_from(now_ns);
+            }
         }
         if self.has_lost_period(dispatch.start_ns) {
             self.start_over(dispatch.start_ns, out);
@@ -171,9 +192,12 @@ impl Unmarked {
             self.skipped.0 = self.skipped.0.saturating_sub(1);
             self.held.clear();
         }
+        if self.held.is_empty() {
+            self.search_ns = (now_ns, FIRST_TRY_NS);
+        }
         self.held.push(dispatch);
         if self.held.len() >= MAX_HELD {
-            self.search(true, out);
+            self.search(now_ns, true, out);
             if self.requests.is_none() {
                 self.start_over(NEVER, out);
                 let skipped = (2 * self.skipped.1).clamp(MAX_HELD, MAX_SKIPPED);
@@ -195,25 +219,47 @@ impl Unmarked {
             requests.finish(&self.dispatches, now_ns, out);
             out.push((now_ns - 1, Edge::Abandons(None), StepSource::Pattern));
         }
-        (self.held, self.wait_ns, self.is_holding) = (Vec::new(), FIRST_TRY_NS, false);
+        (self.held, self.is_holding) = (Vec::new(), false);
     }
 
-    fn search_if_due(&mut self, now_ns: i64, out: &mut Vec<Found>) {
-        let waited_ns = self.held.first().map_or(0, |it| now_ns - it.start_ns);
-        if waited_ns >= self.wait_ns && self.skipped.0 == 0 {
-            self.search(waited_ns >= RIPE_NS, out);
-            self.wait_ns = waited_ns
-                .saturating_mul(2)
-                .min(waited_ns.saturating_add(FORGOTTEN_NS));
-            let has_promise = self.has_function
-                || self.patience_ns == NEVER
-                || self.dispatches.replays_graphs
-                || self.held.iter().any(Dispatch::is_model_work);
-            self.is_holding &= has_promise && waited_ns < self.patience_ns;
+    fn hold_from(&mut self, now_ns: i64) {
+        self.release_unless_held(now_ns);
+        (self.is_holding, self.skipped) = (true, (0, 0));
+        self.search_ns = (now_ns, FIRST_TRY_NS);
+    }
+
+    fn release_unless_held(&mut self, now_ns: i64) {
+        if !self.holds() {
+            self.released_ns = self.released_ns.max(now_ns).max(self.watermark_ns);
         }
     }
 
-    fn search(&mut self, is_ripe: bool, out: &mut Vec<Found>) {
+    fn search_if_due(&mut self, now_ns: i64, out: &mut Vec<Found>) {
+        let (since_ns, mut wait_ns) = self.search_ns;
+        let due = |wait_ns| since_ns.saturating_add(wait_ns);
+        while let Some(first) = self.held.first().filter(|_| due(wait_ns) <= now_ns) {
+            let is_ripe = due(wait_ns) - first.start_ns >= RIPE_NS;
+            let has_news = self
+                .held
+                .last()
+                .is_some_and(|it| due(wait_ns) - it.start_ns <= RIPE_NS);
+            if has_news && self.skipped.0 == 0 {
+                self.search(due(wait_ns), is_ripe, out);
+            }
+            let has_promise = self.has_function
+                || self.worked_ns.is_some()
+                || self.dispatches.replays_graphs
+                || self.patience_ns == NEVER;
+            self.is_holding &= has_promise && wait_ns < self.patience_ns;
+            wait_ns = match has_news {
+                true => wait_ns + wait_ns.min(RIPE_NS / 2),
+                false => ((now_ns - since_ns) / (RIPE_NS / 2) + 1) * (RIPE_NS / 2),
+            };
+        }
+        self.search_ns.1 = wait_ns;
+    }
+
+    fn search(&mut self, now_ns: i64, is_ripe: bool, out: &mut Vec<Found>) {
         let (held, graphs) = (&self.held, self.dispatches.replays_graphs);
         let found = match (self.has_function, self.is_named) {
             _ if held.is_empty() => None,
@@ -227,6 +273,7 @@ impl Unmarked {
             Rule::Functions(_) if self.is_named => StepSource::Named,
             Rule::Functions(_) => StepSource::Function,
         };
+        self.release_unless_held(now_ns);
         let mut requests = Requests::new(rule, source, self.began_ns.unwrap_or(0));
         for dispatch in std::mem::take(&mut self.held) {
             requests.take(dispatch, self.released_ns, out);

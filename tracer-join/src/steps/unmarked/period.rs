@@ -14,6 +14,9 @@ use crate::steps::clues::MORE_THAN_LAYERS;
 /// A longer gap is likelier to be a wait for the next request than a part of one.
 const IDLE_NS: i64 = 50 * PAUSE_NS;
 
+/// Loading a weight takes fewer different ones.
+const LEAST_KERNELS: usize = 3;
+
 #[derive(Clone)]
 pub struct Period {
     anchor: Anchor,
@@ -36,7 +39,10 @@ impl Period {
         let levels = stream.levels();
         let level = choose(&stream, &levels, is_ripe)?;
         // A loop that makes weights or prepares data comes before the job's real steps.
-        let runs_model = usual_of(&stream, level).any(Dispatch::is_model_work);
+        let kernels = usual_of(&stream, level).filter(|it| it.purpose == Purpose::Launches);
+        let kernels: FxHashSet<_> = kernels.map(|it| it.name).collect();
+        let runs_model =
+            kernels.len() >= LEAST_KERNELS || usual_of(&stream, level).any(Dispatch::is_model_work);
         (runs_model || replays_graphs).then(|| Self {
             anchor: level.anchor,
             size: level.size,
@@ -91,8 +97,8 @@ fn choose<'a>(stream: &Stream, levels: &'a [Level], is_ripe: bool) -> Option<&'a
             let is_later = |start: usize| stream.dispatches[start].start_ns > since_ns;
             let undisturbed = level.repeats.iter().filter(|it| is_later(it.start)).count();
             let is_endless = undisturbed >= MORE_THAN_LAYERS.max(level.repeats.len() / 2);
-            let is_step = rarer.is_empty() && (has_layers || waits) || is_ripe && is_endless;
-            return is_step.then_some(level);
+            let is_step = rarer.is_empty() && (has_layers || waits) || is_endless;
+            return (is_step && is_ripe).then_some(level);
         }
         let reports = |it: &&Dispatch| matches!(it.purpose, Purpose::Reports | Purpose::Reads);
         if !rarer.is_empty() && rarer.iter().all(reports) {

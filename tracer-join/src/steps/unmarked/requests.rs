@@ -33,6 +33,8 @@ struct Request {
     /// How many dispatches it has, and how many of them are usual.
     count: usize,
     usual: usize,
+    /// Whether it has done what a period ends with. On an event loop, another may come between.
+    has_last: bool,
 }
 
 #[derive(Clone)]
@@ -128,6 +130,8 @@ impl Requests {
         if let Some(request) = &mut thread.request {
             request.count += 1;
             request.usual += usize::from(is_usual);
+            request.has_last |=
+                matches!(&self.rule, Rule::Period(it) if it.lasts.contains(&identity));
             request.phase = match (request.phase, dispatch.function().and_then(|it| it.phase)) {
                 (Some(known), Some(other)) if known != other => Some(StepPhase::Mixed),
                 (known, other) => known.or(other),
@@ -144,6 +148,7 @@ impl Requests {
     /// rows may or may not be its request's.
     pub fn settle(&mut self, dispatches: &Dispatches, out: &mut Vec<Found>) -> i64 {
         let (now_ns, mut horizon_ns) = (dispatches.taken_ns, NEVER);
+        self.learn_lasts(dispatches, now_ns);
         let mut threads = std::mem::take(&mut self.threads);
         threads.retain(|_, thread| {
             let rest_ns = dispatches.rest_after(&thread.latest);
@@ -168,9 +173,14 @@ impl Requests {
 
     /// Ends every request, for a recording that ends at `now_ns`.
     pub fn finish(mut self, dispatches: &Dispatches, now_ns: i64, out: &mut Vec<Found>) {
+        self.learn_lasts(dispatches, now_ns);
         for (tid, mut thread) in std::mem::take(&mut self.threads) {
-            let rest_ns = dispatches.rest_after(&thread.latest);
-            match rest_ns.filter(|it| now_ns - it >= LAST_QUIET_NS && self.may_end(&thread)) {
+            let quiet_ns = match self.may_end(&thread) {
+                true => LAST_QUIET_NS,
+                false if self.lasts.is_empty() => QUIET_NS,
+                false => NEVER,
+            };
+            match (dispatches.rest_after(&thread.latest)).filter(|it| now_ns - it >= quiet_ns) {
                 Some(end_ns) => self.end(&mut thread, end_ns, false, out),
                 None if thread.request.is_some() => {
                     out.push((now_ns - 1, Edge::Abandons(Some(tid)), self.source));
@@ -180,8 +190,23 @@ impl Requests {
         }
     }
 
+    /// A thread that serves one request never shows its end by starting another. But several
+    /// such come to rest at the same place.
+    fn learn_lasts(&mut self, dispatches: &Dispatches, now_ns: i64) {
+        let mut counts: FxHashMap<u64, usize> = FxHashMap::default();
+        for thread in self.threads.values().filter(|it| it.request.is_some()) {
+            let rest_ns = dispatches.rest_after(&thread.latest);
+            if rest_ns.is_some_and(|it| now_ns - it >= FRESH_NS) {
+                *counts.entry(thread.latest.identity()).or_default() += 1;
+            }
+        }
+        let shared = counts.into_iter().filter(|it| it.1 >= 3).map(|it| it.0);
+        self.lasts
+            .extend(shared.take(MAX_LASTS.saturating_sub(self.lasts.len())));
+    }
+
     fn may_end(&self, thread: &Thread) -> bool {
-        self.lasts.is_empty() || self.lasts.contains(&thread.latest.identity())
+        self.lasts.contains(&thread.latest.identity())
     }
 
     /// `is_followed` says that the thread's next request has begun.
@@ -192,7 +217,13 @@ impl Requests {
         // Without its stack, the last operator of a step has namesakes in the middle.
         let may_be_cut = !(is_followed || thread.latest.stack.is_some() && self.may_end(thread));
         let edge = match &self.rule {
-            Rule::Period(it) if !it.is_step(request.count, request.usual, may_be_cut) => {
+            Rule::Period(it)
+                if !(request.has_last && it.is_step(request.count, request.usual, may_be_cut)) =>
+            {
+                Edge::Abandons(Some(tid))
+            }
+            // Before Python 3.10, a loop goes back to its top for the test that ends it.
+            _ if request.phase == Some(StepPhase::Decode) && request.count < 3 => {
                 Edge::Abandons(Some(tid))
             }
             _ => Edge::Ends(tid, request.phase),
