@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import assumptions
 import captures
+import graphs
 import limits
 import timing
 from context import Context
@@ -18,6 +19,7 @@ CHECKS: list[tuple[Callable[[Context], None], int]] = [
     (captures.layers, 10),
     (assumptions.probes_alone, 15),
     (assumptions.first_uses, 10),
+    (graphs.graph_decode, 20),
     (assumptions.stuck_device, 15),
     (assumptions.family, 15),
     (assumptions.nvml, 15),

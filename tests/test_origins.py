@@ -29,3 +29,22 @@ def test_kernel_time_has_an_op_or_an_origin(workload, typical, gpu_job, trace):
     assert explained_ns >= 0.99 * gpu_ns
     assert trace.losses() == []
     assert gpu_job.run(1)[0]["kernels"] == log[0]["kernels"]
+
+
+def test_a_graph_that_a_launched_job_captures_has_its_ops_and_layers(trace):
+    with systrace.launch(trace, env=gpu.environment()) as (capture, running):
+        running.load("device.train")
+        capture.wait_until_recording()
+        trace.wait_until_live("ops", "cupti")
+        running.run(3)
+        running.load("device.graph_replay")
+        running.run(5)
+        assert running.exit(0) == 0
+    nodes = trace.rows("SELECT op_name, layer, calls FROM graph_kernels ORDER BY position")
+    [(*_, calls), *_] = nodes
+    assert calls >= 5
+    ops = [("aten::addmm", "0"), ("aten::gelu", "1"), ("aten::addmm", "2")]
+    assert nodes == [(*it, calls) for it in ops]
+    replayed = "kernels JOIN kernel_sources USING (id) WHERE origin = 'graph' AND layer = '1'"
+    assert trace.count(replayed) == calls
+    assert trace.losses() == []

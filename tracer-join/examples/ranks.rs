@@ -165,12 +165,14 @@ impl Job {
             device: 0,
             stream: 7,
             graph_id: 0,
+            node: Default::default(),
             start_ns: about(start_ns + 15_000),
             end_ns: about(end_ns),
         };
         let attribution = Attribution {
             call: Some(serial),
             op: Some(serial),
+            graph_op: None,
             step,
             origin: Origin::Op,
         };

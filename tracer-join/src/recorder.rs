@@ -295,6 +295,7 @@ impl Recorder {
             DeviceEvent::Api(call) => self.join.api(call),
             DeviceEvent::Kernel(kernel) => self.join.kernel(kernel, self.outlet.names()),
             DeviceEvent::Copy(transfer) => self.join.copy(transfer),
+            DeviceEvent::Captured(node) => self.join.captured(node),
             DeviceEvent::Device(device) => match &mut self.outlet {
                 Outlet::Files(writer) => writer.device(device),
                 Outlet::Live(live) => live.device(device),

@@ -5,7 +5,8 @@
 --             waits for the device shows the wait.
 --   gpu_ns    Time of the kernels and copies that the op itself launched; NULL if there are none.
 --   inferred_gpu_ns
---             The part of `gpu_ns` that comes from steps without ops, which the other columns lack.
+--             The part of `gpu_ns` that comes from steps without ops, or from replays of a graph
+--             that the op was captured into. The other columns lack those.
 --
 -- A call whose end was not seen counts in `calls` and `gpu_ns`, and adds no host time.
 CREATE VIEW op_totals AS
@@ -22,10 +23,11 @@ inside AS (
     GROUP BY 1, 2
 ),
 launched AS (
-    SELECT rank, CASE WHEN op_inferred THEN op_name ELSE op_name(op_id) END AS name,
-           sum(dur_ns) AS gpu_ns, sum(CASE WHEN op_inferred THEN dur_ns END) AS inferred_gpu_ns
+    SELECT rank, CASE WHEN op_inferred THEN op_name ELSE op_name(coalesce(graph_op_id, op_id)) END AS name,
+           sum(dur_ns) AS gpu_ns,
+           sum(CASE WHEN op_inferred OR graph_op_id IS NOT NULL THEN dur_ns END) AS inferred_gpu_ns
     FROM gpu_work
-    WHERE op_inferred IS TRUE OR op_kind(op_id) = 'op'
+    WHERE op_inferred IS TRUE OR op_kind(coalesce(graph_op_id, op_id)) = 'op'
     GROUP BY 1, 2
 )
 SELECT own.rank, own.name, calls, total_ns, total_ns - coalesce(inside_ns, 0) AS self_ns, gpu_ns,

@@ -13,7 +13,7 @@ FROM (
     FROM samples
     UNION ALL
     SELECT k.rank, source_line, module, NULL AS cpu_ns, dur_ns AS gpu_ns, NULL AS host_ns
-    FROM sampled_sources s JOIN kernels k ON k.call_id = s.id
+    FROM sampled_sources s JOIN kernels k ON k.call_id = s.id AND k.graph_op_id IS NULL
 )
 WHERE source_line IS NOT NULL
 GROUP BY rank, source_line, module

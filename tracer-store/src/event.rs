@@ -119,6 +119,24 @@ pub enum DeviceEvent {
     Kernel(Kernel),
     Copy(Transfer),
     Device(Device),
+    Captured(Captured),
+}
+
+/// A thread put a node into a graph. It comes before any work of that node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Captured {
+    /// Rises from one to the next.
+    pub serial: u64,
+    pub tid: Tid,
+    pub time_ns: i64,
+}
+
+/// The node of a graph that a piece of work is a run of. Zero stands for unknown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct GraphNode {
+    pub id: u64,
+    /// The `serial` of its [`Captured`].
+    pub captured: u64,
 }
 
 /// One CUDA call. A runtime call and the driver call inside it may both come, with one id.
@@ -141,6 +159,7 @@ pub struct Execution {
     pub stream: u32,
     /// Zero unless a graph launch ran it.
     pub graph_id: u32,
+    pub node: GraphNode,
     pub start_ns: i64,
     pub end_ns: i64,
 }

@@ -126,6 +126,8 @@ pub struct CallRow {
 pub struct Attribution {
     pub call: Option<Serial>,
     pub op: Option<Serial>,
+    /// The op that put the work into its graph.
+    pub graph_op: Option<Serial>,
     pub step: Option<u32>,
     pub origin: Origin,
 }

@@ -127,11 +127,13 @@ impl Table {
                 let mut fields = device_work(required("name", Utf8));
                 fields.extend(geometry());
                 fields.extend([optional("op_name", Utf8), optional("op_inferred", Boolean)]);
+                fields.extend(graph_node());
                 fields
             }
             Table::Copies => {
                 let mut fields = device_work(required("kind", Utf8));
                 fields.extend([optional("bytes", Int64), optional("pageable", Boolean)]);
+                fields.extend(graph_node());
                 fields
             }
             Table::Steps => vec![
@@ -312,6 +314,10 @@ fn geometry() -> [Field; 8] {
         "shared_memory",
     ]
     .map(|name| optional(name, Int64))
+}
+
+fn graph_node() -> [Field; 2] {
+    ["graph_node_id", "graph_op_id"].map(|name| optional(name, Int64))
 }
 
 /// The columns that kernels and copies share. `label` is the one that says what the work is.

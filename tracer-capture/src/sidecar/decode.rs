@@ -4,7 +4,8 @@ use rustc_hash::FxHashMap;
 use tracer_common::sidecar::calls::{CALLS, Class};
 use tracer_common::sidecar::record::{self, MAX_TEXT_BYTES, Record, Tag};
 use tracer_store::event::{
-    ApiCall, CallClass, Device, DeviceEvent, Execution, Kernel, NameId, Tid, Transfer, TransferKind,
+    ApiCall, CallClass, Captured, Device, DeviceEvent, Execution, GraphNode, Kernel, NameId, Tid,
+    Transfer, TransferKind,
 };
 use tracer_store::names::Names;
 
@@ -62,6 +63,14 @@ impl Decoder {
             record::Api::KIND => out.push(DeviceEvent::Api(self.call(split(body)?.0, names)?)),
             record::Kernel::KIND => out.push(DeviceEvent::Kernel(self.kernel(split(body)?.0)?)),
             record::Transfer::KIND => out.push(DeviceEvent::Copy(transfer(split(body)?.0)?)),
+            record::Captured::KIND => {
+                let (node, _) = split::<record::Captured>(body)?;
+                out.push(DeviceEvent::Captured(Captured {
+                    serial: node.serial,
+                    tid: Tid(node.tid.try_into().ok()?),
+                    time_ns: time(node.time_ns)?,
+                }));
+            }
             record::Name::KIND => {
                 let (name, words) = split(body)?;
                 self.name(name, &text(words), names)?;
@@ -156,6 +165,10 @@ fn execution(execution: record::Execution) -> Option<Execution> {
         device: execution.device,
         stream: execution.stream,
         graph_id: execution.graph_id,
+        node: GraphNode {
+            id: execution.graph_node_id,
+            captured: execution.captured,
+        },
         start_ns: time(execution.start_ns)?,
         end_ns: time(execution.end_ns)?,
     })

@@ -403,6 +403,10 @@ fn undo_jump(mut event: DeviceEvent, jump_ns: i64) -> DeviceEvent {
         DeviceEvent::Api(call) => [&mut call.start_ns, &mut call.end_ns],
         DeviceEvent::Kernel(it) => [&mut it.execution.start_ns, &mut it.execution.end_ns],
         DeviceEvent::Copy(it) => [&mut it.execution.start_ns, &mut it.execution.end_ns],
+        DeviceEvent::Captured(node) => {
+            node.time_ns = node.time_ns.saturating_sub(jump_ns);
+            return event;
+        }
         DeviceEvent::Device(_) => return event,
     };
     for time in times.into_iter().filter(|time| **time != 0) {

@@ -15,7 +15,7 @@ use core::sync::atomic::{AtomicI64, AtomicU8, AtomicU32, AtomicU64, Ordering};
 use crate::stacks::PythonLayout;
 
 /// Marks a channel. The last byte is the version of everything in this module.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"systrac\x09");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"systrac\x0a");
 
 /// Under launch, the environment variable that holds the inherited channel's descriptor.
 pub const CHANNEL_VARIABLE: &str = "SYSTRACE_CHANNEL_FD";

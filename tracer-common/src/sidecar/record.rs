@@ -51,6 +51,19 @@ pub struct Execution {
     pub device: u32,
     pub stream: u32,
     pub graph_id: u32,
+    pub graph_node_id: u64,
+    /// The `serial` of the [`Captured`] that the node is a copy of, or zero.
+    pub captured: u64,
+}
+
+/// A thread has just put a node into a graph.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Captured {
+    /// Rises through a whole trace.
+    pub serial: u64,
+    pub time_ns: i64,
+    pub tid: u64,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -111,4 +124,7 @@ impl Record for Transfer {
 }
 impl Record for Device {
     const KIND: u32 = 5;
+}
+impl Record for Captured {
+    const KIND: u32 = 6;
 }

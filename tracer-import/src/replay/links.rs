@@ -43,6 +43,7 @@ impl Link {
         let attribution = Attribution {
             call: Serial::new(self.call),
             op: Serial::new(self.op),
+            graph_op: None,
             step: (self.has_step != 0).then_some(self.step),
             origin: label(self.origin as u8),
         };

@@ -277,6 +277,7 @@ impl<'a> Rank<'a> {
             device: placement.device,
             stream: placement.stream,
             graph_id: placement.graph_id,
+            node: Default::default(),
             start_ns,
             end_ns,
         };

@@ -352,6 +352,7 @@ impl Replay {
             attribution: Attribution {
                 call: Some(serial),
                 op: context.innermost,
+                graph_op: None,
                 step,
                 origin: call_origin(call.class, context.in_collective, context.in_op),
             },
@@ -451,6 +452,7 @@ impl Launch {
         attribution: Attribution {
             call: None,
             op: None,
+            graph_op: None,
             step: None,
             origin: Origin::None,
         },

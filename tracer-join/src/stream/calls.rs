@@ -1,7 +1,9 @@
 //! Decides when one thread's calls have waited long enough, and writes them.
 
+use std::collections::VecDeque;
+
 use tracer_store::Source;
-use tracer_store::event::{CallClass, Tid};
+use tracer_store::event::{CallClass, Captured, Tid};
 use tracer_store::losses::Loss;
 use tracer_store::rows::{CallRow, Sink};
 
@@ -31,6 +33,8 @@ pub struct Calls {
     pub pairing: Pairing,
     /// Records that are not yet in `pairing`.
     pub arrivals: Vec<Record>,
+    /// The nodes that the thread put into graphs, each with when that was heard of.
+    pub captured: VecDeque<(Captured, i64)>,
     /// The latest hit that was written without a record.
     given_up: Option<Hit>,
     highest_written_id: Option<i64>,
@@ -38,7 +42,7 @@ pub struct Calls {
 
 impl Calls {
     pub fn waiting_records(&self) -> usize {
-        self.arrivals.len() + self.pairing.records.len()
+        self.arrivals.len() + self.pairing.records.len() + self.captured.len()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -89,6 +93,17 @@ impl Calls {
         out: &mut Output<impl Sink>,
     ) {
         let horizon = steps.horizon();
+        let known_ns = horizon.min(deadlines.watermark_ns);
+        while let Some(&(node, arrived_ns)) = self.captured.front()
+            && (node.time_ns < known_ns || arrived_ns < deadlines.cutoff_ns)
+        {
+            self.captured.pop_front();
+            if let Some(context) = spans.context_at(node.time_ns)
+                && node.time_ns < known_ns
+            {
+                device.note_captured(node.serial, ops.stored(context, out.selector));
+            }
+        }
         let is_ready = |record: &Record| {
             record.start_ns.min(record.arrived_ns) < deadlines.cutoff_ns
                 || (record.arrived_ns <= deadlines.settled_ns

@@ -2,7 +2,7 @@
 //!
 //! Before CUDA 13.1 Update 1, CUPTI can give graph launches and their work wrong ids once it has
 //! been restarted. So a graph's work takes only a call that can have launched it, and without one
-//! is kept or left out by its time.
+//! is kept or left out by its time. Apart from that call, it has the op that put it into the graph.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -24,6 +24,8 @@ const MAX_LINKS: usize = 250_000;
 const MAX_EARLY_NS: i64 = 60 * SECOND;
 /// A graph launch that comes this long after some work is not that work's.
 const MAX_GRAPH_EARLY_NS: i64 = SECOND / 10;
+/// How many nodes of graphs have their op remembered.
+const MAX_CAPTURED: usize = 500_000;
 const MAX_STRETCHES: usize = 4096;
 /// How many calls that launch nothing are remembered, for a twin that comes late.
 const MAX_ASIDES: usize = 16_384;
@@ -112,6 +114,8 @@ pub struct DeviceWork {
     stretches: BTreeMap<i64, (i64, i64)>,
     /// The times of the kept graph launches to which no work has been tied.
     bare_graph_launches: BTreeSet<i64>,
+    /// What the thread was in as it made a graph's node, by the serial of that.
+    captured: BTreeMap<u64, Context>,
 }
 
 impl DeviceWork {
@@ -206,6 +210,15 @@ impl DeviceWork {
         }
     }
 
+    pub fn note_captured(&mut self, serial: u64, context: Context) {
+        if serial != 0 && context.innermost().is_some() {
+            self.captured.insert(serial, context);
+            if self.captured.len() > MAX_CAPTURED {
+                self.captured.pop_first();
+            }
+        }
+    }
+
     /// Notes a launch in the window whose id is unknown.
     pub fn note_unreported(&mut self, time_ns: i64) {
         let first = self.first_unreported_ns.get_or_insert(time_ns);
@@ -244,7 +257,7 @@ impl DeviceWork {
                     if link.is_graph {
                         self.bare_graph_launches.remove(&link.launched_ns);
                     }
-                    write(&work.task, Some(&link), out);
+                    self.write(&work.task, Some(&link), out);
                 }
                 None if work.arrived_ns < cutoff_ns => match work.is_of_graph() {
                     true => graph_orphans.push(work),
@@ -327,14 +340,14 @@ impl DeviceWork {
 
     fn write_orphan(&self, work: &Waiting, out: &mut Output<impl Sink>) {
         if self.is_missed(work, out.coverage) {
-            return write(&work.task, None, out);
+            return self.write(&work.task, None, out);
         }
         if out.selector.is_on() || out.coverage.intervals(Source::Cupti).len() > 1 {
             // Work from between the stretches was not asked for.
             let mut stretches = self.stretches.values().rev();
             let latest = stretches.find(|&&(lowest, _)| lowest <= work.id);
             if latest.is_some_and(|&(_, highest)| work.id <= highest) {
-                write(&work.task, None, out);
+                self.write(&work.task, None, out);
             }
             return;
         }
@@ -351,8 +364,69 @@ impl DeviceWork {
         let is_after = Some(work.id) > self.last_call_id
             && start_ns.map_or(out.coverage.end_ns().is_some(), |start| start >= extent.end);
         if !is_before && !is_after {
-            write(&work.task, None, out);
+            self.write(&work.task, None, out);
         }
+    }
+
+    fn write(&self, task: &Task, link: Option<&Link>, out: &mut Output<impl Sink>) {
+        let execution = task.execution();
+        let is_valid = is_interval(execution.start_ns, execution.end_ns)
+            && execution.start_ns >= out.coverage.window.start - MAX_EARLY_NS;
+        if let Some(link) = link {
+            if is_valid {
+                out.selector.note_work(link.launched_ns, execution.end_ns);
+            }
+            if link.call.is_none() {
+                if let Task::Kernel(kernel, Origin::Collective) = task {
+                    out.collectives.claim(kernel, link.launched_ns);
+                }
+                return;
+            }
+        }
+        if !is_valid {
+            return out.losses.add(Loss::InvalidDeviceTime, 1);
+        }
+        if let Some(&Link { launched_ns, .. }) = link
+            && let Some(since_ns) = out.coverage.live_since(Source::Cupti, launched_ns)
+        {
+            out.selector.backlogs.note(since_ns, launched_ns, execution);
+        }
+        let by_call = link.map_or(Origin::None, |link| link.origin);
+        let by_graph = graph_origin(execution);
+        let captured = self.captured.get(&execution.node.captured).copied();
+        let attribution = |by_name: Origin| Attribution {
+            call: link.and_then(|link| link.call),
+            op: link.and_then(|link| link.context.innermost()),
+            graph_op: captured.and_then(Context::innermost),
+            step: link.and_then(|link| link.has_step.then_some(link.step)),
+            origin: by_call.min(by_graph).min(by_name),
+        };
+        let orphan = match *task {
+            Task::Kernel(kernel, by_name) => {
+                let attribution = attribution(by_name);
+                if by_name == Origin::Collective {
+                    let launched_ns = link.map(|it| it.launched_ns);
+                    let rows = out.collectives.kernel(&kernel, launched_ns, attribution);
+                    rows.into_iter().for_each(|row| out.sink.collective(row));
+                }
+                out.sink.kernel(KernelRow {
+                    attribution,
+                    kernel,
+                    op_name: (captured.or(link.map(|link| link.context))).and_then(Context::name),
+                    op_inferred: false,
+                });
+                Loss::KernelWithoutCall
+            }
+            Task::Copy(transfer) => {
+                let attribution = attribution(Origin::None);
+                out.sink.copy(CopyRow {
+                    attribution,
+                    transfer,
+                });
+                Loss::CopyWithoutCall
+            }
+        };
+        out.losses.add(orphan, u64::from(link.is_none()));
     }
 }
 
@@ -361,63 +435,4 @@ fn last_start(coverage: &Coverage, time_ns: i64) -> i64 {
     let live = coverage.intervals(Source::Cupti);
     let begun = &live[..live.partition_point(|it| it.start <= time_ns)];
     begun.last().map_or(0, |it| it.start)
-}
-
-fn write(task: &Task, link: Option<&Link>, out: &mut Output<impl Sink>) {
-    let execution = task.execution();
-    let is_valid = is_interval(execution.start_ns, execution.end_ns)
-        && execution.start_ns >= out.coverage.window.start - MAX_EARLY_NS;
-    if let Some(link) = link {
-        if is_valid {
-            out.selector.note_work(link.launched_ns, execution.end_ns);
-        }
-        if link.call.is_none() {
-            if let Task::Kernel(kernel, Origin::Collective) = task {
-                out.collectives.claim(kernel, link.launched_ns);
-            }
-            return;
-        }
-    }
-    if !is_valid {
-        return out.losses.add(Loss::InvalidDeviceTime, 1);
-    }
-    if let Some(&Link { launched_ns, .. }) = link
-        && let Some(since_ns) = out.coverage.live_since(Source::Cupti, launched_ns)
-    {
-        out.selector.backlogs.note(since_ns, launched_ns, execution);
-    }
-    let by_call = link.map_or(Origin::None, |link| link.origin);
-    let by_graph = graph_origin(execution);
-    let attribution = |by_name: Origin| Attribution {
-        call: link.and_then(|link| link.call),
-        op: link.and_then(|link| link.context.innermost()),
-        step: link.and_then(|link| link.has_step.then_some(link.step)),
-        origin: by_call.min(by_graph).min(by_name),
-    };
-    let orphan = match *task {
-        Task::Kernel(kernel, by_name) => {
-            let attribution = attribution(by_name);
-            if by_name == Origin::Collective {
-                let launched_ns = link.map(|it| it.launched_ns);
-                let rows = out.collectives.kernel(&kernel, launched_ns, attribution);
-                rows.into_iter().for_each(|row| out.sink.collective(row));
-            }
-            out.sink.kernel(KernelRow {
-                attribution,
-                kernel,
-                op_name: link.and_then(|link| link.context.name()),
-                op_inferred: false,
-            });
-            Loss::KernelWithoutCall
-        }
-        Task::Copy(transfer) => {
-            let attribution = attribution(Origin::None);
-            out.sink.copy(CopyRow {
-                attribution,
-                transfer,
-            });
-            Loss::CopyWithoutCall
-        }
-    };
-    out.losses.add(orphan, u64::from(link.is_none()));
 }

@@ -24,7 +24,7 @@ use std::sync::Arc;
 use tracer_store::collectives::Call;
 use tracer_store::coverage::Coverage;
 use tracer_store::event::{
-    Allocation, ApiCall, Ending, HostEvent, Input, Kernel, SpanToken, Tid, Transfer,
+    Allocation, ApiCall, Captured, Ending, HostEvent, Input, Kernel, SpanToken, Tid, Transfer,
 };
 use tracer_store::losses::{Loss, Losses};
 use tracer_store::names::Names;
@@ -325,6 +325,18 @@ impl Join {
             class: call.class,
             is_driver: call.is_driver,
         });
+    }
+
+    /// A node that there is no room for only leaves its work without an op.
+    pub fn captured(&mut self, node: Captured) {
+        self.round_events += 1;
+        let now_ns = self.now_ns();
+        if self.records < 2 * MAX_RECORDS
+            && let Some(thread) = self.waiting.threads.get(node.tid, now_ns)
+        {
+            self.records += 1;
+            thread.calls.captured.push_back((node, now_ns));
+        }
     }
 
     pub fn kernel(&mut self, kernel: Kernel, names: &mut Names) {

@@ -233,6 +233,7 @@ pub fn execution(call: &ApiCall) -> Execution {
         device: 0,
         stream: 7,
         graph_id: 0,
+        node: Default::default(),
         start_ns: call.end_ns,
         end_ns: call.end_ns + 900,
     }

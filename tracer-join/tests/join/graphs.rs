@@ -1,8 +1,8 @@
-//! The work of graph launches, when a restarted CUPTI gives wrong correlation ids.
+//! The work of graph launches, with its ops, and when a restarted CUPTI gives wrong correlation ids.
 
 use tracer_store::Source;
 use tracer_store::event::CallClass::{GraphLaunch, Launch};
-use tracer_store::event::{ApiCall, CallClass, Execution};
+use tracer_store::event::{ApiCall, CallClass, Captured, Execution, GraphNode, SpanKind, Tid};
 use tracer_store::losses::Loss;
 use tracer_store::rows::Origin;
 
@@ -90,4 +90,55 @@ fn a_launch_that_was_under_way_when_cupti_started_is_no_loss() {
     run_graph(&mut c, &next, next.correlation_id);
     assert_eq!(c.finish(), []);
     assert_eq!(linked_and_not(&c), (1, 0));
+}
+
+fn capture_node(c: &mut Capture, serial: u64) {
+    let (tid, time_ns) = (c.tid, c.tick());
+    c.join.captured(Captured {
+        serial,
+        tid,
+        time_ns,
+    });
+}
+
+#[test]
+fn a_replayed_kernel_has_the_op_that_was_captured_however_long_ago() {
+    let mut c = Capture::new();
+    c.op("aten::mm", |c| {
+        capture_node(c, 1);
+        c.tid = Tid(2);
+        capture_node(c, 2);
+        c.op("aten::neg", |c| capture_node(c, 3));
+        c.tid = Tid(1);
+    });
+    c.wait(100 * SECOND);
+    let call = c.span(SpanKind::Annotation, "decode", |c| reported(c, GraphLaunch));
+    // In another order than they were captured. Of the last two, nothing was heard.
+    for captured in [3, 1, 2, 4, 0] {
+        let work = Execution {
+            graph_id: 2,
+            node: GraphNode { id: 9, captured },
+            start_ns: c.tick(),
+            end_ns: c.tick(),
+            ..execution(&call)
+        };
+        c.kernel("node", work);
+    }
+    assert_eq!(c.finish(), []);
+    assert_eq!(c.kernel_ops(), ["decode"; 5]);
+    let ops = c.rows.kernels.iter().map(|row| {
+        let name = c.names.get(row.op_name.unwrap());
+        (c.op_name(row.attribution.graph_op), name)
+    });
+    let unknown = ("-", "decode");
+    assert_eq!(
+        Vec::from_iter(ops),
+        [
+            ("aten::neg", "aten::neg"),
+            ("aten::mm", "aten::mm"),
+            unknown,
+            unknown,
+            unknown
+        ]
+    );
 }

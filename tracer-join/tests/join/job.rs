@@ -311,6 +311,7 @@ fn layer(rng: &mut Rng, names: &mut Names) -> Layer {
                 device: 0,
                 stream: 7,
                 graph_id: 0,
+                node: Default::default(),
                 start_ns: 0,
                 end_ns: 0,
             },

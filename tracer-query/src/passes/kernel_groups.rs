@@ -38,7 +38,11 @@ struct Runs {
 /// Also credits each kernel to its op in `tree`.
 pub(super) fn read(rank: &Rank, tree: &mut OpTree, names: &mut Names) -> Result<Rows> {
     let mut groups = FxHashMap::default();
-    let mut wanted = [&LAUNCH[..], &["name", "op_name", "op_id", "dur_ns"]].concat();
+    let mut wanted = [
+        &LAUNCH[..],
+        &["name", "op_name", "op_id", "graph_op_id", "dur_ns"],
+    ]
+    .concat();
     let mut all_steps = Vec::new();
     if !tree.roofline.is_empty() {
         wanted.extend(["step", "start_ns"]);
@@ -47,6 +51,7 @@ pub(super) fn read(rank: &Rank, tree: &mut OpTree, names: &mut Names) -> Result<
     rank.scan(Table::Kernels, &wanted, |columns| {
         let launches = LAUNCH.map(|name| columns.integers(name));
         let (ops, durations) = (columns.integers("op_id"), columns.integers("dur_ns"));
+        let graph_ops = columns.integers("graph_op_id");
         let (steps, starts) = (columns.integers("step"), columns.integers("start_ns"));
         let (texts, inferred) = (columns.text("name"), columns.text("op_name"));
         let (name_of, inferred_of) = (names.numbers(&texts), names.numbers(&inferred));
@@ -63,11 +68,11 @@ pub(super) fn read(rank: &Rank, tree: &mut OpTree, names: &mut Names) -> Result<
             if let (None, Some(start)) = (piece.step, known(&starts, row)) {
                 tree.roofline.add_earlier(span(start, ns), &all_steps);
             }
-            let op = match piece.place {
-                Some(op) => {
-                    tree.add_work(op, ns);
-                    Some(tree.group(op).name)
-                }
+            if let Some(op) = piece.place {
+                tree.add_work(op, ns);
+            }
+            let op = match piece.place.filter(|_| known(&graph_ops, row).is_none()) {
+                Some(op) => Some(tree.group(op).name),
                 None => inferred.has(row).then(|| inferred_of[inferred.key(row)]),
             };
             let mut launch = [UNKNOWN; LAUNCH.len()];

@@ -50,6 +50,7 @@ static PASSES: &[Scope] = &[
     Scope::EachRank(&idle::TOTALS),
     Scope::EachRank(&sampled::PASS),
     Scope::EachRank(&code::layers::PASS),
+    Scope::EachRank(&code::graph_kernels::PASS),
     Scope::EachRank(&code::compilations::PASS),
     Scope::EachRank(&code::slow_steps::PASS),
     Scope::EachRank(&growth::PASS),

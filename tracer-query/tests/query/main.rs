@@ -9,6 +9,7 @@ mod diff;
 mod export;
 mod fixture;
 mod formats;
+mod graphs;
 mod growing;
 mod machine;
 mod passes;

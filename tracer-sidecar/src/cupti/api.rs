@@ -61,6 +61,8 @@ pub struct Api {
     subscribe: unsafe extern "C" fn(*mut Subscriber, OnCall, *mut c_void) -> u32,
     unsubscribe: unsafe extern "C" fn(Subscriber) -> u32,
     enable_domain: unsafe extern "C" fn(u32, Subscriber, u32) -> u32,
+    enable_callback: unsafe extern "C" fn(u32, Subscriber, u32, u32) -> u32,
+    node_id: unsafe extern "C" fn(*mut c_void, *mut u64) -> u32,
     finalize: unsafe extern "C" fn() -> u32,
     set_thread_id_type: unsafe extern "C" fn(u32) -> u32,
     set_attribute: unsafe extern "C" fn(u32, *mut usize, *mut c_void) -> u32,
@@ -117,6 +119,8 @@ impl Api {
                     subscribe: cupti.function(c"cuptiSubscribe")?,
                     unsubscribe: cupti.function(c"cuptiUnsubscribe")?,
                     enable_domain: cupti.function(c"cuptiEnableDomain")?,
+                    enable_callback: cupti.function(c"cuptiEnableCallback")?,
+                    node_id: cupti.function(c"cuptiGetGraphNodeId")?,
                     finalize: cupti.function(c"cuptiFinalize")?,
                     set_thread_id_type: cupti.function(c"cuptiSetThreadIdType")?,
                     set_attribute: cupti.function(c"cuptiActivitySetAttribute")?,
@@ -204,6 +208,21 @@ impl Api {
         // SAFETY: the handle came from `subscribe`.
         let switch = |domain| unsafe { (self.enable_domain)(on.into(), subscriber, domain as u32) };
         domains.map(switch) == [0, 0]
+    }
+
+    /// Switches the subscriber's callback on or off for one event.
+    pub fn watch(&self, subscriber: Subscriber, domain: Domain, id: u32, on: bool) -> bool {
+        // SAFETY: the handle came from `subscribe`. CUPTI refuses an id that it does not know.
+        unsafe { (self.enable_callback)(on.into(), subscriber, domain as u32, id) == 0 }
+    }
+
+    /// # Safety
+    /// `node` must be null, or a `CUgraphNode` that CUPTI has given to the running callback.
+    pub unsafe fn node_id(&self, node: *mut c_void) -> Option<u64> {
+        let mut id = 0;
+        // SAFETY: the caller vouches for the node, and CUPTI writes only the id.
+        let is_known = !node.is_null() && unsafe { (self.node_id)(node, &mut id) } == 0;
+        (is_known && id != 0).then_some(id)
     }
 
     /// # Safety

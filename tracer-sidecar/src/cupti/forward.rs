@@ -17,6 +17,7 @@ use tracer_common::sidecar::record::{self, Execution, Transfer};
 use super::api::{Api, InvalidRecord};
 use super::clock::{Clock, Reading};
 use super::correlation::{is_after, renumber};
+use super::graphs::Nodes;
 use crate::process;
 use crate::writer::Writer;
 
@@ -58,6 +59,12 @@ pub fn devices(devices: &[(record::Device, Vec<u8>)]) {
         for (device, name) in devices {
             forwarder.writer.send_with_text(device, name);
         }
+    }
+}
+
+pub fn with_nodes(change: impl FnOnce(&mut Nodes, &mut Writer)) {
+    if let Some(forwarder) = &mut *current() {
+        change(&mut forwarder.nodes, &mut forwarder.writer);
     }
 }
 
@@ -111,6 +118,8 @@ macro_rules! execution {
                 device: (*$record).deviceId,
                 stream: (*$record).streamId,
                 graph_id: (*$record).graphId,
+                graph_node_id: (*$record).graphNodeId,
+                captured: 0,
             },
         )
     };
@@ -119,6 +128,7 @@ macro_rules! execution {
 pub struct Forwarder {
     writer: Writer,
     clock: Clock,
+    nodes: Nodes,
     /// From a record's kind and callback id to its place in `CALLS`.
     calls: FxHashMap<(u32, u32), u64>,
     /// Each is zero until it has come.
@@ -145,6 +155,7 @@ impl Forwarder {
                 start,
                 latest: start,
             },
+            nodes: Nodes::new(),
             calls: calls.collect(),
             stop_ns: 0,
             pause_ns: 0,
@@ -254,6 +265,7 @@ impl Forwarder {
         Some(Execution {
             start_ns,
             end_ns,
+            captured: self.nodes.captured(execution.graph_node_id),
             ..execution
         })
     }

@@ -6,6 +6,7 @@ mod clock;
 mod correlation;
 mod driver;
 mod forward;
+mod graphs;
 mod library;
 pub mod rivals;
 mod subscription;
@@ -121,6 +122,7 @@ impl Collection {
         self.api.share_buffers();
         self.api
             .register(buffers::on_request, buffers::on_complete)?;
+        self.subscription.watch_graphs(true);
         // Calls first, so that every kernel that is recorded has its call.
         self.api.record_calls()?;
         OTHER_KINDS
@@ -169,6 +171,7 @@ impl Collection {
         }
         forward::count_dropped(api);
         forward::finish();
+        self.subscription.watch_graphs(false);
         POOL.close();
 
         if process::is_exiting() {

@@ -1,5 +1,6 @@
-//! The one subscription that CUPTI allows. It tells us of a profiler that came first, and
-//! after a capture gives us the only place from which CUPTI can be unloaded: the exit of a CUDA call.
+//! The one subscription that CUPTI allows. It tells us of a profiler that came first and of the
+//! making of graphs, and after a capture gives us the only place from which CUPTI can be unloaded:
+//! the exit of a CUDA call.
 
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::SeqCst};
@@ -9,7 +10,7 @@ use std::time::{Duration, Instant};
 use cudarc::cupti::sys::{CUpti_ApiCallbackSite, CUpti_CallbackDomain as Domain};
 
 use super::api::{Api, Subscriber};
-use super::{buffers, correlation, driver, rivals};
+use super::{buffers, correlation, driver, graphs, rivals};
 use crate::process;
 
 /// No finalize is due.
@@ -47,6 +48,10 @@ impl Subscription {
             }
         };
         Ok(Self { api, subscriber })
+    }
+
+    pub fn watch_graphs(&self, on: bool) {
+        graphs::watch(self.api, self.subscriber, on);
     }
 
     pub fn release(self) {
@@ -94,9 +99,13 @@ fn end() {
     process::contain(rivals::restore_left_slots);
 }
 
-/// Runs on the job's threads, between a capture's end and the finalize. It never waits for
-/// another thread, since that deadlocks CUPTI.
-unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, _: u32, data: *const c_void) {
+/// Runs on the job's threads: for graphs during a capture, and then for every call until the
+/// finalize. It never waits for another thread's CUDA call, since that deadlocks CUPTI.
+unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *const c_void) {
+    if !process::is_fork() {
+        // SAFETY: the arguments are CUPTI's.
+        process::contain(|| unsafe { graphs::on_event(domain, id, data) });
+    }
     let is_call = domain == Domain::CUPTI_CB_DOMAIN_RUNTIME_API as u32
         || domain == Domain::CUPTI_CB_DOMAIN_DRIVER_API as u32;
     // SAFETY: in these domains the data is a `CUpti_CallbackData`, which starts with the site.

@@ -147,6 +147,9 @@ impl Row for KernelRow {
             Some(shared.names.get(row.op_name?))
         }));
         columns.push(flags(rows, |row| row.op_name.map(|_| row.op_inferred)));
+        columns.extend(graph_node(rows, shared, |row| {
+            (&row.attribution, &row.kernel.execution)
+        }));
         columns
     }
 }
@@ -166,6 +169,9 @@ impl Row for CopyRow {
         });
         columns.push(optional_ints(rows, |row| signed(row.transfer.bytes)));
         columns.push(flags(rows, |row| row.transfer.pageable));
+        columns.extend(graph_node(rows, shared, |row| {
+            (&row.attribution, &row.transfer.execution)
+        }));
         columns
     }
 }
@@ -341,6 +347,21 @@ fn device_work<R>(
         optional_ints(rows, |row| shared.step(attribution(row).step)),
         ints(rows, |row| execution(row).start_ns),
         ints(rows, |row| execution(row).end_ns - execution(row).start_ns),
+    ]
+}
+
+fn graph_node<R>(
+    rows: &[R],
+    shared: &Shared,
+    parts: impl Fn(&R) -> (&Attribution, &Execution),
+) -> [ArrayRef; 2] {
+    [
+        optional_ints(rows, |row| {
+            signed(parts(row).1.node.id).filter(|&id| id != 0)
+        }),
+        optional_ints(rows, |row| {
+            Some(IdSpace::Ops.id(shared.owner(), parts(row).0.graph_op?))
+        }),
     ]
 }
 

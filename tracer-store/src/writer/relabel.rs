@@ -28,13 +28,14 @@ pub struct Place {
     pub attempt: Attempt,
 }
 
-const ID_COLUMNS: [&str; 6] = [
+const ID_COLUMNS: [&str; 7] = [
     "id",
     "parent_id",
     "op_id",
     "call_id",
     "site_id",
     "forward_id",
+    "graph_op_id",
 ];
 
 /// The difference between two labels.

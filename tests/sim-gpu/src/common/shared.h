@@ -19,6 +19,8 @@ class Observer {
   virtual void api_exit(ApiCall &) = 0;
   virtual void submitted(const Work &) = 0;
   virtual void waited(const Wait &) = 0;
+  // A graph has a new node, which may be a copy of another.
+  virtual void node_made(const Work &node, const Work *original) = 0;
 
  protected:
   ~Observer() = default;

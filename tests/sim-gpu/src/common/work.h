@@ -6,7 +6,7 @@
 
 namespace simgpu {
 
-// One kernel, copy or memset.
+// One kernel, copy or memset. In a graph, its address is the node's handle.
 struct Work {
   enum class Kind { kernel, copy, memset } kind;
 

@@ -89,7 +89,7 @@ CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count) {
   DRIVER_CALL(cuGraphGetNodes, graph, nodes, count);
   *count = nodes ? std::min(*count, graph->nodes.size()) : graph->nodes.size();
   for (size_t i = 0; nodes && i < *count; i++) {
-    nodes[i] = reinterpret_cast<CUgraphNode>(&graph->nodes[i]);
+    nodes[i] = reinterpret_cast<CUgraphNode>(&graph->nodes[i].work);
   }
   return CUDA_SUCCESS;
 }
@@ -99,10 +99,30 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph,
   DRIVER_CALL(cuGraphInstantiateWithFlags, executable, graph, flags);
   *executable = new CUgraphExec_st{graph->nodes};
   const uint32_t id = next_graph_id++;
-  uint64_t node_id = uint64_t(id) << 32;
-  for (Command &node : (*executable)->nodes) {
-    node.work.graph_id = id;
-    node.work.graph_node_id = node_id++;
+  Observer *observer = simgpu_shared.observer;
+  for (size_t i = 0; i < graph->nodes.size(); i++) {
+    Work &node = (*executable)->nodes[i].work;
+    node.graph_id = id;
+    node.graph_node_id = node_id(id, i);
+    if (observer) observer->node_made(node, &graph->nodes[i].work);
+  }
+  return CUDA_SUCCESS;
+}
+
+// The nodes take the other graph's work, and keep their ids.
+CUresult cuGraphExecUpdate_v2(CUgraphExec executable, CUgraph graph,
+                              CUgraphExecUpdateResultInfo *result) {
+  DRIVER_CALL(cuGraphExecUpdate_v2, executable, graph, result);
+  *result = {};
+  if (executable->nodes.size() != graph->nodes.size()) {
+    result->result = CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED;
+    return finish(call, CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE);
+  }
+  for (size_t i = 0; i < graph->nodes.size(); i++) {
+    Command node = graph->nodes[i];
+    node.work.graph_id = executable->nodes[i].work.graph_id;
+    node.work.graph_node_id = executable->nodes[i].work.graph_node_id;
+    executable->nodes[i] = node;
   }
   return CUDA_SUCCESS;
 }

@@ -99,7 +99,16 @@ bool submit(CUstream handle, const Command *commands, size_t count) {
   std::unique_lock lock(timeline_mutex);
   if (stream.capturing()) {
     auto &nodes = stream.capture->graph->nodes;
-    nodes.insert(nodes.end(), commands, commands + count);
+    std::vector<Work> made;
+    for (size_t i = 0; i < count; i++) {
+      const uint64_t id = node_id(stream.capture->graph->id, nodes.size());
+      nodes.emplace_back(commands[i]).work.graph_node_id = id;
+      made.push_back(nodes.back().work);
+    }
+    lock.unlock();
+    if (Observer *observer = simgpu_shared.observer) {
+      for (const Work &node : made) observer->node_made(node, nullptr);
+    }
     return false;
   }
   uint64_t time = reserve(stream, length, lock);

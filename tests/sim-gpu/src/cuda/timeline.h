@@ -52,6 +52,8 @@ namespace simgpu {
 // Guards every stream, event and capture.
 extern std::mutex timeline_mutex;
 
+inline uint64_t node_id(uint32_t graph_id, size_t index) { return uint64_t(graph_id) << 32 | index; }
+
 CUstream create_stream(int priority);
 
 // Turns the handles of the default streams into real ones.

@@ -63,6 +63,13 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable, cudaGraph
   return finish(call, DRIVER(cuGraphInstantiateWithFlags)(executable, graph, flags));
 }
 
+cudaError_t cudaGraphExecUpdate(cudaGraphExec_t executable, cudaGraph_t graph,
+                                cudaGraphExecUpdateResultInfo *result) {
+  RUNTIME_CALL(cudaGraphExecUpdate_v10020, executable, graph, result);
+  auto *info = reinterpret_cast<CUgraphExecUpdateResultInfo *>(result);
+  return finish(call, DRIVER(cuGraphExecUpdate_v2)(executable, graph, info));
+}
+
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
   RUNTIME_CALL(cudaGraphLaunch_v10000, graph, stream);
   return finish(call, DRIVER(cuGraphLaunch)(graph, stream));

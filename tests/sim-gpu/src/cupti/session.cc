@@ -64,6 +64,10 @@ class Tracer final : public Observer {
   void waited(const Wait &wait) override {
     if (is_live(innermost_call)) activity::waited(wait, *innermost_call);
   }
+
+  void node_made(const Work &node, const Work *original) override {
+    subscriber::node_made(node, original);
+  }
 } tracer;
 
 void require_safe_point() {

@@ -15,6 +15,7 @@ struct CUpti_Subscriber_st {
   void *user_data;
   std::string name;
   simgpu::ApiSet enabled;
+  std::atomic<bool> resources[CUPTI_CBID_RESOURCE_SIZE]{};
 };
 
 namespace simgpu::subscriber {
@@ -72,6 +73,22 @@ void api_enter(ApiCall &call) { notify(call, CUPTI_API_ENTER); }
 
 void api_exit(ApiCall &call) { notify(call, CUPTI_API_EXIT); }
 
+// A copy is reported twice: as made, and then as a copy.
+void node_made(const Work &node, const Work *original) {
+  const CUpti_SubscriberHandle subscriber = current.load(std::memory_order_acquire);
+  CUpti_GraphData graph{};
+  CUpti_ResourceData data{};
+  data.resourceDescriptor = &graph;
+  const auto report = [&](CUpti_CallbackId id) {
+    if (!subscriber || !subscriber->resources[id]) return;
+    subscriber->callback(subscriber->user_data, CUPTI_CB_DOMAIN_RESOURCE, id, &data);
+  };
+  graph.node = reinterpret_cast<CUgraphNode>(const_cast<Work *>(&node));
+  report(CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED);
+  graph.originalNode = reinterpret_cast<CUgraphNode>(const_cast<Work *>(original));
+  if (original) report(CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED);
+}
+
 std::optional<CUpti_ApiCallbackSite> current_site() { return site_of_thread; }
 
 void reset() {
@@ -102,10 +119,20 @@ CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) {
   return CUPTI_SUCCESS;
 }
 
-// Domains other than the two APIs can be enabled and never fire.
+CUptiResult cuptiGetGraphNodeId(CUgraphNode node, uint64_t *id) {
+  if (!node || !id) return CUPTI_ERROR_INVALID_PARAMETER;
+  *id = reinterpret_cast<const Work *>(node)->graph_node_id;
+  return CUPTI_SUCCESS;
+}
+
+// Events other than API calls and new nodes can be enabled and never fire.
 CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle handle,
                                 CUpti_CallbackDomain domain, CUpti_CallbackId id) {
   if (!subscriber::is_current(handle)) return CUPTI_ERROR_INVALID_PARAMETER;
+  if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
+    if (id >= CUPTI_CBID_RESOURCE_SIZE) return CUPTI_ERROR_INVALID_PARAMETER;
+    handle->resources[id] = on;
+  }
   if (!ApiSet::covers(domain)) return CUPTI_SUCCESS;
   if (!ApiSet::exists(domain, id)) return CUPTI_ERROR_INVALID_PARAMETER;
   handle->enabled.set(domain, id, on);
@@ -116,10 +143,14 @@ CUptiResult cuptiEnableDomain(uint32_t on, CUpti_SubscriberHandle handle,
                               CUpti_CallbackDomain domain) {
   if (!subscriber::is_current(handle)) return CUPTI_ERROR_INVALID_PARAMETER;
   if (ApiSet::covers(domain)) handle->enabled.set_all(domain, on);
+  if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
+    for (auto &slot : handle->resources) slot = on;
+  }
   return CUPTI_SUCCESS;
 }
 
 CUptiResult cuptiEnableAllDomains(uint32_t on, CUpti_SubscriberHandle handle) {
+  cuptiEnableDomain(on, handle, CUPTI_CB_DOMAIN_RESOURCE);
   cuptiEnableDomain(on, handle, CUPTI_CB_DOMAIN_DRIVER_API);
   return cuptiEnableDomain(on, handle, CUPTI_CB_DOMAIN_RUNTIME_API);
 }

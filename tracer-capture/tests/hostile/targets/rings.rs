@@ -47,6 +47,7 @@ pub fn device_ring(bytes: &[u8]) -> usize {
                 DeviceEvent::Api(call) => pipeline.join.api(call),
                 DeviceEvent::Kernel(kernel) => pipeline.join.kernel(kernel, &mut pipeline.names),
                 DeviceEvent::Copy(copy) => pipeline.join.copy(copy),
+                DeviceEvent::Captured(node) => pipeline.join.captured(node),
                 DeviceEvent::Device(_) => {}
             }
         }

@@ -3,6 +3,7 @@
 //! All of these stand on `timeline`, which gives each instant of a thread a place.
 
 pub(super) mod compilations;
+pub(super) mod graph_kernels;
 pub(super) mod layers;
 mod siblings;
 pub(super) mod sites;

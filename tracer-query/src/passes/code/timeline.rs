@@ -413,13 +413,14 @@ pub(super) fn work(
             }
         }
     })?;
-    const WORK: [&str; 3] = ["op_id", "step", "dur_ns"];
+    const WORK: [&str; 4] = ["op_id", "graph_op_id", "step", "dur_ns"];
     for group in rank.work() {
         let columns = group.read(&[&WORK[..], &["origin"]].concat())?;
         let origins = columns.text("origin");
-        let [ops, steps, durations] = WORK.map(|name| columns.integers(name));
+        let [ops, graph_ops, steps, durations] = WORK.map(|name| columns.integers(name));
         for row in (0..columns.len()).filter(|&row| origins.get(row) != Origin::Collective.text()) {
-            let packed = known(&ops, row)
+            let packed = known(&graph_ops, row)
+                .or(known(&ops, row))
                 .and_then(|it| ids.place(it))
                 .map(|it| places[it]);
             let place = packed
