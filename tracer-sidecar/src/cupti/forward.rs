@@ -17,7 +17,7 @@ use tracer_common::sidecar::record::{self, Execution, Transfer};
 use super::api::{Api, InvalidRecord};
 use super::clock::{Clock, Reading};
 use super::correlation::{is_after, renumber};
-use super::graphs::Nodes;
+use super::graphs;
 use crate::process;
 use crate::writer::Writer;
 
@@ -62,9 +62,9 @@ pub fn devices(devices: &[(record::Device, Vec<u8>)]) {
     }
 }
 
-pub fn with_nodes(change: impl FnOnce(&mut Nodes, &mut Writer)) {
+pub fn new_nodes() {
     if let Some(forwarder) = &mut *current() {
-        change(&mut forwarder.nodes, &mut forwarder.writer);
+        forwarder.send_new_nodes();
     }
 }
 
@@ -128,7 +128,6 @@ macro_rules! execution {
 pub struct Forwarder {
     writer: Writer,
     clock: Clock,
-    nodes: Nodes,
     /// From a record's kind and callback id to its place in `CALLS`.
     calls: FxHashMap<(u32, u32), u64>,
     /// Each is zero until it has come.
@@ -155,7 +154,6 @@ impl Forwarder {
                 start,
                 latest: start,
             },
-            nodes: Nodes::new(),
             calls: calls.collect(),
             stop_ns: 0,
             pause_ns: 0,
@@ -166,10 +164,17 @@ impl Forwarder {
 
     /// Runs the walk through one buffer, and counts it if it ends early.
     fn read(&mut self, walk: impl FnOnce(&mut Self) -> Result<(), InvalidRecord>) {
+        self.send_new_nodes();
         self.clock.latest = Reading::now();
         self.stop_ns = self.writer.header().stop_ns.load(Relaxed);
         if !matches!(process::contain(|| walk(self)), Some(Ok(()))) {
             self.writer.header().count_loss(Dropped::InvalidRecord, 1);
+        }
+    }
+
+    fn send_new_nodes(&mut self) {
+        for node in graphs::take_new() {
+            self.writer.send(&node);
         }
     }
 
@@ -265,7 +270,7 @@ impl Forwarder {
         Some(Execution {
             start_ns,
             end_ns,
-            captured: self.nodes.captured(execution.graph_node_id),
+            captured: graphs::captured(execution.graph_node_id),
             ..execution
         })
     }

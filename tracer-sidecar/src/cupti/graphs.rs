@@ -5,6 +5,8 @@
 //! such a chain, and never by its order or its name.
 
 use std::ffi::c_void;
+use std::mem;
+use std::sync::{Mutex, PoisonError};
 
 use cudarc::cupti::sys::{
     CUpti_CallbackDomain as Domain, CUpti_CallbackIdResource as Resource, CUpti_GraphData,
@@ -14,7 +16,6 @@ use rustc_hash::FxHashMap;
 use tracer_common::sidecar::record::Captured;
 
 use super::api::{Api, Subscriber};
-use super::forward;
 use crate::process;
 use crate::torch::sink::tid;
 
@@ -39,23 +40,37 @@ enum Node {
     Copied(u64),
 }
 
-/// It lasts only while CUPTI is on, since a change would go unseen afterwards.
-pub struct Nodes {
+/// The job's threads take this lock inside the driver, so it is never held across a call of CUPTI.
+/// The table lasts only while CUPTI is on, since a change would go unseen afterwards.
+static NODES: Mutex<Option<Nodes>> = Mutex::new(None);
+
+fn with_nodes<T>(work: impl FnOnce(&mut Nodes) -> T) -> Option<T> {
+    let mut nodes = NODES.lock().unwrap_or_else(PoisonError::into_inner);
+    nodes.as_mut().map(work)
+}
+
+/// For the work of the node `id`: the serial of the [`Captured`] that it goes back to, or zero.
+pub fn captured(id: u64) -> u64 {
+    match id {
+        0 => 0,
+        _ => with_nodes(|nodes| nodes.captured(id)).unwrap_or(0),
+    }
+}
+
+/// The nodes that have been made since the last call. They must be sent before their work is.
+pub fn take_new() -> Vec<Captured> {
+    with_nodes(|nodes| mem::take(&mut nodes.new)).unwrap_or_default()
+}
+
+#[derive(Default)]
+struct Nodes {
     by_id: FxHashMap<u64, Node>,
+    new: Vec<Captured>,
     last_serial: u64,
 }
 
 impl Nodes {
-    pub fn new() -> Self {
-        Self {
-            by_id: FxHashMap::default(),
-            // Above those of any earlier table, also from before an `exec`.
-            last_serial: process::read_clock(libc::CLOCK_MONOTONIC),
-        }
-    }
-
-    /// For the work of the node `id`: the serial of the [`Captured`] that it goes back to, or zero.
-    pub fn captured(&self, id: u64) -> u64 {
+    fn captured(&self, id: u64) -> u64 {
         match self.by_id.get(&id) {
             Some(&Node::Copied(serial)) => serial,
             _ => 0,
@@ -63,11 +78,15 @@ impl Nodes {
     }
 
     /// A copy is reported as made too, which must not hide where it came from.
-    fn made(&mut self, id: u64) -> u64 {
+    fn made(&mut self, id: u64, time_ns: i64) {
         self.make_room();
         self.last_serial += 1;
         self.by_id.entry(id).or_insert(Node::Made(self.last_serial));
-        self.last_serial
+        self.new.push(Captured {
+            serial: self.last_serial,
+            time_ns,
+            tid: tid().into(),
+        });
     }
 
     fn copied(&mut self, id: u64, original: Option<u64>) {
@@ -84,7 +103,7 @@ impl Nodes {
     }
 
     fn forget(&mut self) {
-        self.by_id = FxHashMap::default();
+        (self.by_id, self.new) = Default::default();
     }
 }
 
@@ -99,13 +118,18 @@ pub fn watch(api: &Api, subscriber: Subscriber, on: bool) {
         switch(RESOURCE, CLONED);
         switch(RESOURCE, CREATED);
     }
+    *NODES.lock().unwrap_or_else(PoisonError::into_inner) = on.then(|| Nodes {
+        // Above those of any earlier table, also from before an `exec`.
+        last_serial: process::read_clock(libc::CLOCK_MONOTONIC),
+        ..Nodes::default()
+    });
 }
 
 /// # Safety
 /// The arguments must be those of the subscriber's running callback.
 pub unsafe fn on_event(domain: u32, id: u32, data: *const c_void) {
     if domain == DRIVER as u32 && (CHANGES.contains(&id) || NEWER_CHANGES.contains(&id)) {
-        forward::with_nodes(|nodes, _| nodes.forget());
+        with_nodes(Nodes::forget);
     } else if domain == RESOURCE as u32 && matches!(id, CREATED | CLONED) {
         // SAFETY: these events come with a `CUpti_ResourceData`.
         unsafe { on_node(id, data.cast()) };
@@ -114,8 +138,7 @@ pub unsafe fn on_event(domain: u32, id: u32, data: *const c_void) {
 
 unsafe fn on_node(event: u32, data: *const CUpti_ResourceData) -> Option<()> {
     let (api, time_ns) = (Api::loaded()?, process::now_ns());
-    // SAFETY: the descriptor is a `CUpti_GraphData`, of which every release has these fields. The
-    // ids are asked for before the forwarder's lock is taken.
+    // SAFETY: the descriptor is a `CUpti_GraphData`, of which every release has these fields.
     let (id, original) = unsafe {
         let graph = (*data).resourceDescriptor.cast::<CUpti_GraphData>();
         if graph.is_null() {
@@ -124,17 +147,10 @@ unsafe fn on_node(event: u32, data: *const CUpti_ResourceData) -> Option<()> {
         let original = (event == CLONED).then(|| api.node_id((*graph).originalNode.cast()));
         (api.node_id((*graph).node.cast())?, original)
     };
-    forward::with_nodes(|nodes, writer| match original {
+    with_nodes(|nodes| match original {
         Some(original) => nodes.copied(id, original),
-        None => {
-            writer.send(&Captured {
-                serial: nodes.made(id),
-                time_ns,
-                tid: tid().into(),
-            });
-        }
-    });
-    Some(())
+        None => nodes.made(id, time_ns),
+    })
 }
 
 #[cfg(test)]
@@ -143,22 +159,25 @@ mod tests {
 
     #[test]
     fn work_goes_back_to_the_first_of_a_chain_of_copies() {
-        let mut nodes = Nodes::new();
-        let first = nodes.made(1);
-        nodes.made(2);
+        let mut nodes = Nodes::default();
+        nodes.made(1, 0);
+        nodes.made(2, 0);
         nodes.copied(2, Some(1));
         nodes.copied(3, Some(2));
-        nodes.made(3);
-        assert_eq!([2, 3].map(|id| nodes.captured(id)), [first; 2]);
+        nodes.made(3, 0);
+        assert_eq!(
+            [2, 3].map(|id| nodes.captured(id)),
+            [nodes.new[0].serial; 2]
+        );
         nodes.forget();
         assert_eq!(nodes.captured(3), 0);
     }
 
     #[test]
     fn a_node_that_instantiation_makes_is_not_put_down_to_that_call() {
-        let mut nodes = Nodes::new();
-        nodes.made(1);
-        nodes.made(2);
+        let mut nodes = Nodes::default();
+        nodes.made(1, 0);
+        nodes.made(2, 0);
         nodes.copied(2, Some(99));
         assert_eq!([1, 2].map(|id| nodes.captured(id)), [0; 2]);
     }

@@ -134,6 +134,7 @@ impl Collection {
     /// Hands over the buffers whose records are all complete, a few times a second.
     pub fn tick(&mut self) {
         self.list_devices();
+        forward::new_nodes();
         if POOL.callbacks() != self.callbacks_seen {
             self.callbacks_seen = POOL.callbacks();
             self.flush_period = FLUSH_PERIOD;
