@@ -15,17 +15,17 @@ STEPS = 60
 NODES = "SELECT graph, name, op_name, layer, calls FROM graph_kernels ORDER BY graph, position"
 EAGER = """
 SELECT k.name, op_name, layer FROM kernels k JOIN kernel_sources s USING (id)
-WHERE origin != 'graph' AND layer IS NOT NULL ORDER BY correlation_id
+WHERE origin != 'graph' AND layer != '' ORDER BY correlation_id
 """
 HEAD = """
 SELECT (SELECT sum(forward_ns) FROM layers WHERE layer = 'head') AS layer_ns,
        (SELECT sum(total_ns) FROM graph_kernels WHERE layer = 'head') AS replayed_ns
 """
-UPDATED = "SELECT name, op_name, graph_op_id FROM kernels WHERE origin = 'graph'"
+UPDATED = "SELECT name, op_name FROM kernels WHERE origin = 'graph'"
 
 
 def causes(rows: list[dict[str, Any]]) -> list[tuple[str, str, str]]:
-    return [(it["name"], it["op_name"], it["layer"]) for it in rows if "layer" in it]
+    return [(it["name"], it["op_name"], it["layer"]) for it in rows if it.get("layer")]
 
 
 def graph_decode(context: Context) -> None:
@@ -42,11 +42,11 @@ def graph_decode(context: Context) -> None:
     require(names[0] == names[1], "the two graphs have different kernels at some position")
     replays = sum({it["calls"] for it in unseen}) + sum({it["calls"] for it in seen})
     require(replays == STEPS, f"{STEPS} steps have {replays} replays")
-    require(not any("op_name" in it for it in unseen), "a graph from before has operators")
-    require(all("op_name" in it for it in seen), "a kernel whose capture was seen has no operator")
+    require(not any(it.get("op_name") for it in unseen), "a graph from before has operators")
+    require(all(it.get("op_name") for it in seen), "a captured kernel has no operator")
     require(causes(seen) == causes(eager), f"the graph differs from the eager run: {eager}")
     require(head["layer_ns"] > head["replayed_ns"] > 0, f"`layers` lacks the replays: {head}")
-    is_unknown = [it.keys() for it in changed] == [{"name"}]
+    is_unknown = [it.get("op_name") for it in changed] == [None]
     require(is_unknown, f"an updated graph has {changed}")
     context.figures["summary"] = f"{len(seen)} kernels of the graph have their operators"
 
