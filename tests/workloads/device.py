@@ -134,6 +134,8 @@ def graph_replay():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         model(data)
+    # A graph does not keep its weights alive.
+    graph.model = model
     return counted(graph.replay)
 
 
