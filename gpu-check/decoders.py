@@ -22,7 +22,7 @@ class Block(nn.Module):
         self.up, self.gate = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(WIDTH, 4 * WIDTH)
         self.down = nn.Linear(4 * WIDTH, WIDTH)
         self.cache = torch.randn(1, HEADS, CONTEXT, WIDTH // HEADS)
-        self.side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self.side = torch.cuda.Stream()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         query = self.query(self.norm(x)).view(1, HEADS, 1, -1)
