@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from bench import budget, collector, report, self_measured, system, what_if
+from bench import budget, collector, frameworks, report, self_measured, system, what_if
 from bench.failure import exit_on_failure
 from bench.job import Job
 from bench.pair import pair
@@ -26,7 +26,7 @@ from bench.rounds import Round, experiment
 from bench.systrace import Systrace
 from bench.turns import typical
 
-PARTS = ["levels", "collector", "system", "budget", "self-measured", "what-if"]
+PARTS = ["levels", "collector", "system", "budget", "self-measured", "what-if", "frameworks"]
 SYSTEM_ROUNDS, ROUGH_ROUNDS, WHAT_IF_ROUNDS = 8, 3, 9
 # Of a job's speed before any tool has run.
 FRESH_SAMPLES = 4
@@ -38,6 +38,7 @@ class Results:
     notes: list[str] = field(default_factory=list)
     collector: list[Sequence[str]] = field(default_factory=list)
     what_if: list[Sequence[str]] = field(default_factory=list)
+    frameworks: list[Sequence[str]] = field(default_factory=list)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -62,6 +63,8 @@ class Results:
             print("", *report.markdown(collector.HEADINGS, self.collector), sep="\n")
         if self.what_if:
             print("", *report.markdown(what_if.HEADINGS, self.what_if), sep="\n")
+        if self.frameworks:
+            print("", *report.markdown(frameworks.HEADINGS, self.frameworks), sep="\n")
         if self.rows or self.collector or self.what_if:
             print("", *(f"- {it}" for it in self.notes), sep="\n")
 
@@ -164,6 +167,9 @@ def measure(systrace: Systrace, arguments: argparse.Namespace, results: Results)
             results.describe(job)
         for outcome in what_if.measure(systrace, what_if.CASES, arguments.rounds or WHAT_IF_ROUNDS):
             results.what_if.append(outcome.row())
+    for name in frameworks.WORKLOADS if "frameworks" in arguments.part else []:
+        rounds = arguments.rounds or frameworks.ROUNDS
+        results.frameworks.append(frameworks.measure(systrace, name, rounds))
     # Each part has a job that no tool has touched, to compare with the time after detach.
     for cost in arguments.cupti_ns or CUPTI_LAUNCH_NS:
         for limit in budget.BUDGETS if "budget" in arguments.part else []:

@@ -7,6 +7,7 @@ import captures
 import graphs
 import limits
 import timing
+import xla
 from context import Context
 
 # With the seconds that each may take, besides those that earlier ones have left over.
@@ -34,3 +35,5 @@ CHECKS: list[tuple[Callable[[Context], None], int]] = [
     (timing.after_detach, 35),
     (timing.inflation, 95),
 ]
+if xla.has_jax_with_cuda():
+    CHECKS.append((xla.jax, 45))

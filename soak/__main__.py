@@ -15,7 +15,7 @@ from pathlib import Path
 
 from jobs.failure import Failure, require
 from jobs.process import wait_until
-from soak import job, launches, residue
+from soak import frameworks, job, launches, residue
 from soak.cycles import AIMS, BY_JOB, Cycle, Kind, Untraced
 from soak.launches import Launch
 from soak.linkage import Linkage
@@ -27,7 +27,8 @@ SPARE_MAPPINGS = 64
 # Among this many cycles of a kind, some must have met the moment that it aims at.
 ENOUGH_TO_HIT = 20
 LAUNCHED = "launched"
-# A launch imports PyTorch, so it takes as long as about four other cycles.
+# A launch imports PyTorch, so it takes as long as about four other cycles. The other frameworks
+# get as few, since they have fewer kinds.
 LAUNCH_WEIGHT = 0.25
 
 
@@ -106,7 +107,7 @@ def soak_launches(cycles: int | None, seed: int, untraced: Untraced) -> tuple[Co
 
 
 def shares(names: list[str], cycles: int) -> dict[str, int]:
-    weights = {it: LAUNCH_WEIGHT if it == LAUNCHED else 1 for it in names}
+    weights = {it: 1 if it in BY_JOB else LAUNCH_WEIGHT for it in names}
     return {name: math.ceil(cycles * it / sum(weights.values())) for name, it in weights.items()}
 
 
@@ -125,7 +126,7 @@ def main() -> int:
     length.add_argument("--cycles", type=int, default=1000, help="over all jobs; default: 1000")
     length.add_argument("--short", action="store_true", help="each kind about once, with seed 0")
     parser.add_argument("--seed", type=int, help="fixes the choices, but not the machine's timing")
-    jobs = [*BY_JOB, LAUNCHED]
+    jobs = [*BY_JOB, LAUNCHED, *frameworks.JOBS]
     parser.add_argument("--job", action="append", choices=jobs, help="repeatable; default: all")
     parser.add_argument("--parallel", type=int, default=2, help="jobs at a time; default: 2")
     arguments = parser.parse_args()
@@ -149,6 +150,8 @@ def main() -> int:
         work = [
             pool.submit(soak_launches, counts.get(it), seed, untraced)
             if it == LAUNCHED
+            else pool.submit(frameworks.soak, it, counts.get(it), seed)
+            if it in frameworks.JOBS
             else pool.submit(soak, it, plan_for(it, counts.get(it), seed), seed, untraced)
             for it in names
         ]

@@ -1,4 +1,4 @@
-"""The linkage slots of PyTorch's libraries in a process. It shares no code with systrace."""
+"""The linkage slots of the frameworks' libraries in a process. It shares no code with systrace."""
 
 import mmap
 import os
@@ -17,6 +17,7 @@ SYMBOLIC = {1, 6, 7}
 TABLES = (".got", ".got.plt", ".data.rel.ro")
 # The loader itself binds these to a preloaded sidecar.
 INTERPOSED = {"execv", "execve"}
+FRAMEWORKS = rb"\0lib(torch|c10|tensorflow_framework)"
 SIDECAR = "/memfd:systrace-so"
 MAPPING = re.compile(r"^(\w+)-(\w+) (\S+) \w+ \S+ \d+ +(/.*)", re.MULTILINE)
 
@@ -54,11 +55,11 @@ def text_at(file: mmap.mmap, offset: int) -> str:
 
 @cache
 def layout_of(path: str) -> Layout | None:
-    """None for a file that neither is nor needs one of PyTorch's libraries."""
+    """None for a file that neither is nor needs one of a framework's libraries."""
     with open(path, "rb") as opened, mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ) as file:
         sections = sections_of(file)
         names, symbols = sections[".dynstr"], sections[".dynsym"]
-        if not re.search(rb"\0lib(torch|c10)", file[names.offset : names.offset + names.size]):
+        if not re.search(FRAMEWORKS, file[names.offset : names.offset + names.size]):
             return None
         tables = [sections[it].addresses() for it in TABLES if it in sections]
         slots = {}

@@ -16,7 +16,7 @@ from jobs.process import PATIENCE_S, Process
 
 KERNEL_BTF = "/sys/kernel/btf/vmlinux"
 OF_THE_HOST = ["architecture", "rights", "kernel", "btf", "perf events", "ptrace"]
-OF_THE_JOB = ["torch", "glibc", "cupti", "rival"]
+OF_THE_JOB = ["torch", "glibc", "frameworks", "cupti", "rival"]
 
 
 def doctor(*options, wrapper=(), env=None):
@@ -144,7 +144,7 @@ def test_a_job_with_nothing_that_is_needed(tmp_path):
         process.stdout.wait_for("up")
         findings = doctor("--pid", process.pid, "--no-inject")
         table = systrace.run("doctor", "--pid", process.pid, "--no-inject").stdout
-    assert_says(findings["torch"], "failed", "neither libtorch nor CUDA")
+    assert_says(findings["torch"], "failed", "none of libtorch, TensorFlow, JAX and CUDA")
     assert_says(findings["glibc"], "failed", "2.28")
     assert_says(findings["rival"], "failed", "/nsight/")
     assert_says(findings["driver"], "warning", "libcuda")

@@ -39,8 +39,8 @@ pub fn monotonic_ns() -> i64 {
     read(ClockId::CLOCK_MONOTONIC)
 }
 
-/// Takes the tightest of a few readings, in case the thread is preempted in one.
-fn measure_offset() -> i64 {
+/// The wall clock less `CLOCK_MONOTONIC`, by the tightest of a few readings.
+pub fn measure_offset() -> i64 {
     let readings = [(); 5].map(|()| {
         let before = read(ClockId::CLOCK_MONOTONIC);
         let wall = read(ClockId::CLOCK_REALTIME);

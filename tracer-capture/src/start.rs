@@ -202,7 +202,7 @@ fn nothing_to_trace(job: &Job) -> anyhow::Error {
     };
     let fault = match job.is_launcher() {
         true => "only launches the job",
-        false => "has loaded neither libtorch nor CUDA",
+        false => "has loaded none of libtorch, TensorFlow, JAX and CUDA",
     };
     anyhow!("process {} {fault}: {remedy}", job.pid())
 }

@@ -137,7 +137,7 @@ impl Capture {
         while self
             .sidecar
             .drain_ops(i64::MAX, &mut self.names, &mut events)
-            .is_some()
+            .1
         {}
         let mut stacks = HashMap::<_, Vec<_>>::new();
         for event in events {

@@ -16,6 +16,7 @@ pub mod intervals;
 mod lineage;
 pub mod live;
 mod meaning;
+pub mod programs;
 mod recorder;
 mod replay;
 mod steps;

@@ -62,6 +62,16 @@ pub fn visit<T>(mut visit: impl FnMut(Image) -> ControlFlow<T>) -> Option<T> {
     result
 }
 
+/// Where the program, or a library that is loaded for all to see, defines a symbol.
+pub fn global(name: &CStr) -> Option<usize> {
+    // SAFETY: only an address is taken, and the message that a failure leaves is cleared.
+    unsafe {
+        let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+        libc::dlerror();
+        (!address.is_null()).then(|| address.expose_provenance())
+    }
+}
+
 impl<'a> Image<'a> {
     pub fn epoch(&self) -> Epoch {
         Epoch {
@@ -75,10 +85,14 @@ impl<'a> Image<'a> {
         self.0.dlpi_phdr.addr()
     }
 
-    pub fn file_name(&self) -> &'a [u8] {
+    pub fn path(&self) -> &'a [u8] {
         // SAFETY: the loader's name for it, which is empty for the program.
         let path = unsafe { self.0.dlpi_name.as_ref().map(|it| CStr::from_ptr(it)) };
-        let mut parts = path.unwrap_or_default().to_bytes().rsplit(|&it| it == b'/');
+        path.unwrap_or_default().to_bytes()
+    }
+
+    pub fn file_name(&self) -> &'a [u8] {
+        let mut parts = self.path().rsplit(|&it| it == b'/');
         parts.next().unwrap_or_default()
     }
 
@@ -161,7 +175,7 @@ impl<'a> Image<'a> {
         }
     }
 
-    fn base(&self) -> usize {
+    pub fn base(&self) -> usize {
         self.0.dlpi_addr as usize
     }
 

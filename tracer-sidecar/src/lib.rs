@@ -1,5 +1,5 @@
-//! The library that runs inside the traced job and sends CUPTI's records and PyTorch's operators
-//! to the collector.
+//! The library that runs inside the traced job and sends CUPTI's records and the frameworks'
+//! operators to the collector.
 //!
 //! It is never unloaded, and serves one capture at a time.
 #![cfg(target_arch = "x86_64")]
@@ -7,6 +7,7 @@
 mod channel;
 mod cupti;
 mod device;
+mod frameworks;
 mod image;
 mod link_name;
 mod linkage;
@@ -15,6 +16,8 @@ mod old_glibc;
 mod preload;
 mod process;
 mod session;
+mod sink;
+mod stacks;
 mod torch;
 mod writer;
 

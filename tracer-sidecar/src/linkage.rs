@@ -40,7 +40,7 @@ struct Slot {
 
 struct Library {
     identity: usize,
-    /// Whether it is the program or one of PyTorch's own, which are never unloaded.
+    /// Whether it is the program or one of a framework's own, which are never unloaded.
     stays: bool,
     /// A lazy slot leads into its library's own code until its first use.
     code: Vec<Range<usize>>,
@@ -198,13 +198,18 @@ impl Known {
 
 impl Library {
     fn read(image: &Image, stand_ins: &dyn StandIns) -> Option<Self> {
-        const LASTING: [&[u8]; 6] = [
+        const LASTING: [&[u8]; 11] = [
             b"",
             b"libtorch_cpu.so",
             b"libtorch_cuda.so",
             b"libtorch_python.so",
             b"libc10.so",
             b"libc10_cuda.so",
+            b"libtensorflow_framework.so.2",
+            b"libtensorflow_cc.so.2",
+            b"lib_pywrap_tensorflow_common.so",
+            b"_pywrap_tensorflow_internal.so",
+            b"libjax_common.so",
         ];
         let name = image.file_name();
         if !stand_ins.concerns(image) {
@@ -242,31 +247,31 @@ impl Slot {
             return Err("another tool has hooked PyTorch's linkage slots");
         }
         self.before = Some(held);
-        self.exchange(held, stand_in.address)
+        exchange(self.word, held, stand_in.address)
     }
 
     fn restore(&mut self, stand_in: &StandIn) {
         if self.word.load(SeqCst) == stand_in.address {
             let before = self.before.take().unwrap_or(stand_in.function);
-            let _ = self.exchange(stand_in.address, before);
+            let _ = exchange(self.word, stand_in.address, before);
         }
     }
+}
 
-    /// Does nothing if the slot has just been given another value.
-    fn exchange(&self, from: usize, to: usize) -> Result<(), &'static str> {
-        let page = self.word.as_ptr().map_addr(|at| at & !(PAGE - 1));
-        let is_protected = is_read_only(self.word);
-        // SAFETY: the page holds data that the loader has made read-only, and stays readable.
-        let protect = |access| unsafe { libc::mprotect(page.cast::<c_void>(), PAGE, access) == 0 };
-        if is_protected.is_none_or(|it| it && !protect(libc::PROT_READ | libc::PROT_WRITE)) {
-            return Err("the job forbids changes to PyTorch's linkage slots");
-        }
-        let _ = self.word.compare_exchange(from, to, SeqCst, SeqCst);
-        if is_protected == Some(true) {
-            protect(libc::PROT_READ);
-        }
-        Ok(())
+/// Does nothing if the slot has just been given another value.
+pub fn exchange(word: &AtomicUsize, from: usize, to: usize) -> Result<(), &'static str> {
+    let page = word.as_ptr().map_addr(|at| at & !(PAGE - 1));
+    let is_protected = is_read_only(word);
+    // SAFETY: the page holds data that the loader has made read-only, and stays readable.
+    let protect = |access| unsafe { libc::mprotect(page.cast::<c_void>(), PAGE, access) == 0 };
+    if is_protected.is_none_or(|it| it && !protect(libc::PROT_READ | libc::PROT_WRITE)) {
+        return Err("the job forbids changes to PyTorch's linkage slots");
     }
+    let _ = word.compare_exchange(from, to, SeqCst, SeqCst);
+    if is_protected == Some(true) {
+        protect(libc::PROT_READ);
+    }
+    Ok(())
 }
 
 /// Has the kernel add zero to the word, which tells without a fault and without reading `/proc`.

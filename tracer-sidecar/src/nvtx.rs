@@ -7,8 +7,8 @@ use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use libc::wchar_t;
 use tracer_common::sidecar::ops::kind;
 
+use crate::sink::Thread;
 use crate::torch::policy::{self, Level};
-use crate::torch::sink::Thread;
 
 // From nvtxTypes.h and nvToolsExt.h.
 const CALLBACKS_TABLE: u32 = 1;

@@ -1,5 +1,5 @@
-//! One capture, from taking the channel to giving it up. CUPTI and PyTorch have a thread each,
-//! since CUPTI can take seconds to obey. The session ends with the last of them.
+//! One capture, from taking the channel to giving it up. CUPTI and the frameworks have a thread
+//! each, since CUPTI can take seconds to obey. The session ends with the last of them.
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering;
@@ -12,7 +12,7 @@ use tracer_common::sidecar::{CHANNEL_VARIABLE, Phase};
 use crate::channel::Channel;
 use crate::cupti::{self, Arrival};
 use crate::device::Device;
-use crate::{process, torch};
+use crate::{frameworks, process};
 
 pub const TICK: Duration = Duration::from_millis(20);
 /// How long the job's exit may wait for the last flush.
@@ -33,7 +33,7 @@ fn with_holder<T>(work: impl FnOnce(&mut Option<Arc<Channel>>) -> T) -> T {
 pub fn leave_child() {
     std::mem::forget(HOLDER.try_lock().ok().and_then(|mut holder| holder.take()));
     process::delay_exit(Duration::ZERO);
-    torch::leave_child();
+    frameworks::leave_child();
     cupti::rivals::restore_slots();
 }
 
@@ -159,8 +159,8 @@ impl Session {
             notes: Mutex::default(),
         });
         let shared = Arc::clone(&session);
-        let watch_torch = move || torch::run(&shared);
-        if process::without_signals(|| spawn(watch_torch)) != Some(true) {
+        let watch = move || frameworks::run(&shared);
+        if process::without_signals(|| spawn(watch)) != Some(true) {
             let header = session.channel.header();
             header.refuse_torch("the job cannot start another thread; raise its limit");
         }

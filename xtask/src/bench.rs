@@ -18,6 +18,7 @@ pub fn run(checkout: &Checkout, options: &[OsString]) -> Result<()> {
     if options.iter().any(|it| it == "-h" || it == "--help") {
         return checkout.command(&python).args(bench).arg("--help").run();
     }
+    let xla = Environment::with_xla(checkout)?.python();
     let systrace = cargo::systrace(checkout, Profile::Release)?;
     sim_gpu::build(checkout, &python)?;
 
@@ -28,6 +29,7 @@ pub fn run(checkout: &Checkout, options: &[OsString]) -> Result<()> {
         .args(bench)
         .args(options)
         .env("SYSTRACE", &systrace)
+        .env("SYSTRACE_TEST_XLA", xla)
         .run()?;
 
     let throughput = systrace.with_file_name("examples/throughput");

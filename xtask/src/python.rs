@@ -56,6 +56,10 @@ impl Environment {
         Self::with_only(checkout, "xla")
     }
 
+    pub fn with_old_xla(checkout: &Checkout) -> Result<Self> {
+        Self::with_only(checkout, "xla-old")
+    }
+
     fn with_only(checkout: &Checkout, set: &str) -> Result<Self> {
         let folder = checkout.cache.join(set);
         let environment = Self { folder };

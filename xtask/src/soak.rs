@@ -13,6 +13,7 @@ use crate::{cargo, sim_gpu};
 
 pub fn run(checkout: &Checkout, options: &[OsString]) -> Result<()> {
     let python = Environment::with_tools(checkout)?.python();
+    let xla = Environment::with_xla(checkout)?.python();
     let systrace = cargo::systrace(checkout, Profile::Dev)?;
     sim_gpu::build(checkout, &python)?;
     Root::obtain("the soak, but not the build,")?
@@ -22,5 +23,6 @@ pub fn run(checkout: &Checkout, options: &[OsString]) -> Result<()> {
         .args(["-m", "soak"])
         .args(options)
         .env("SYSTRACE", systrace)
+        .env("SYSTRACE_TEST_XLA", xla)
         .run()
 }

@@ -168,6 +168,10 @@ fn install_for_pytest(checkout: &Checkout) -> Result<Variables> {
             "SYSTRACE_TEST_XLA",
             Some(Environment::with_xla(checkout)?.python()),
         ),
+        (
+            "SYSTRACE_TEST_XLA_OLD",
+            Some(Environment::with_old_xla(checkout)?.python()),
+        ),
         ("SYSTRACE_TEST_OLD_GLIBC", conda::old_glibc(checkout)?),
         ("SYSTRACE_TEST_WEED", conda::weed(checkout)?),
     ];

@@ -17,6 +17,14 @@ fn find(libraries: &[Library], kind: LibraryKind) -> Option<&Library> {
     libraries.iter().find(|it| it.kind == kind)
 }
 
+/// The names of those besides PyTorch.
+pub fn other_frameworks(libraries: &[Library]) -> Vec<&'static str> {
+    let others = libraries.iter().filter(|it| it.kind != LibraryKind::Torch);
+    let mut names: Vec<_> = others.filter_map(|it| it.kind.framework()).collect();
+    names.dedup();
+    names
+}
+
 pub fn driver(libraries: &[Library]) -> Outcome {
     match find(libraries, LibraryKind::CudaDriver) {
         Some(driver) => Outcome::ok(format!("the job has {}", driver.file.path.display())),
@@ -37,9 +45,10 @@ pub fn torch(job: &Job, libraries: &[Library]) -> Outcome {
     }
     let Some(torch) = find(libraries, LibraryKind::Torch) else {
         return match has_any {
+            _ if !other_frameworks(libraries).is_empty() => Outcome::skipped("the job has none"),
             true => Outcome::skipped("the job has none, so it shows launches and no operators"),
             false => Outcome::failed(
-                "the process has loaded neither libtorch nor CUDA",
+                "the process has loaded none of libtorch, TensorFlow, JAX and CUDA",
                 "pass the pid of the one that runs the model: `systrace top` lists them",
             ),
         };

@@ -9,6 +9,8 @@ use serde::Serialize;
 use tracer_process::job::Job;
 use tracer_process::platform;
 
+const OF_THE_JOB: [&str; 5] = ["torch", "glibc", "frameworks", "cupti", "rival"];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
@@ -100,7 +102,7 @@ pub fn examine(pid: Option<u32>, may_inject: bool, report: &mut dyn FnMut(Findin
         note("ptrace", host::ptrace());
         note("driver", host::driver());
         note("nvml", host::nvml());
-        for requirement in ["torch", "glibc", "cupti", "rival"] {
+        for requirement in OF_THE_JOB {
             note(requirement, Outcome::skipped("it is the job's: pass --pid"));
         }
         return Ok(());
@@ -109,7 +111,7 @@ pub fn examine(pid: Option<u32>, may_inject: bool, report: &mut dyn FnMut(Findin
         Ok(libraries) => libraries,
         Err(error) => {
             note("ptrace", Outcome::failed(error, host::PTRACE_FIX));
-            for requirement in ["driver", "nvml", "torch", "glibc", "cupti", "rival"] {
+            for requirement in ["driver", "nvml"].into_iter().chain(OF_THE_JOB) {
                 note(requirement, Outcome::skipped("the job cannot be inspected"));
             }
             return Ok(());
@@ -129,8 +131,14 @@ pub fn examine(pid: Option<u32>, may_inject: bool, report: &mut dyn FnMut(Findin
         _ => None,
     };
     note("glibc", glibc);
-    let visit = sidecar::visit(&job, keeps_out, has_driver);
+    let visit = sidecar::visit(
+        &job,
+        keeps_out,
+        has_driver,
+        &job::other_frameworks(&libraries),
+    );
     note("ptrace", visit.ptrace);
+    note("frameworks", visit.frameworks);
     note("cupti", visit.cupti);
     note("rival", visit.rival);
     Ok(())

@@ -9,39 +9,44 @@ use tracer_store::names::Names;
 
 use super::Outcome;
 use super::host::PTRACE_FIX;
-use crate::sidecar::{Detail, Orders, Sidecar, State};
+use crate::sidecar::{Detail, Orders, Sidecar, State, Torch};
 
 const FIND_LIMIT: Duration = Duration::from_secs(3);
 const START_LIMIT: Duration = Duration::from_secs(60);
+/// Time for the job to run a program.
+const WATCH: Duration = Duration::from_millis(500);
 const RIVAL_FIX: &str = "run one profiler at a time, or pass --no-inject";
 
 pub struct Visit {
     pub ptrace: Outcome,
+    pub frameworks: Outcome,
     pub cupti: Outcome,
     pub rival: Outcome,
 }
 
 /// `keeps_out` is any reason to leave the process alone.
-pub fn visit(job: &Job, keeps_out: Option<&str>, has_driver: bool) -> Visit {
+pub fn visit(job: &Job, keeps_out: Option<&str>, has_driver: bool, frameworks: &[&str]) -> Visit {
     let mut rival = injected_tool(job).map(|it| Outcome::failed(it, RIVAL_FIX));
-    let mut stop_at = |ptrace, reason: &str| Visit {
+    let mut stop_at = |ptrace, frameworks: Option<Outcome>, reason: &str| Visit {
         ptrace,
+        frameworks: frameworks.unwrap_or(Outcome::skipped(reason)),
         cupti: Outcome::skipped(reason),
         rival: rival.take().unwrap_or(Outcome::skipped(reason)),
     };
     if let Some(reason) = keeps_out {
-        return stop_at(Outcome::skipped(reason), reason);
+        return stop_at(Outcome::skipped(reason), None, reason);
     }
     let mut sidecar = match Sidecar::inject_into(job, Orders::default(), &Detail::default()) {
         Ok(sidecar) => sidecar,
         Err(error) => {
             let refusal = Outcome::refused(&format!("{error:#}"), PTRACE_FIX);
-            return stop_at(refusal, "the sidecar could not enter");
+            return stop_at(refusal, None, "the sidecar could not enter");
         }
     };
     let ptrace = Outcome::ok("the sidecar entered the job");
+    let frameworks = watch(&mut sidecar, frameworks);
     if !has_driver {
-        return stop_at(ptrace, "the job does not use CUDA");
+        return stop_at(ptrace, Some(frameworks), "the job does not use CUDA");
     }
     sidecar.ask_for_cupti_version();
     let found = wait(&mut sidecar, FIND_LIMIT, |it| match it.state() {
@@ -49,7 +54,13 @@ pub fn visit(job: &Job, keeps_out: Option<&str>, has_driver: bool) -> Visit {
         _ => it.cupti_version().map(Ok),
     });
     let (cupti, tried) = match found {
-        None => return stop_at(ptrace, "the job has not initialised CUDA yet"),
+        None => {
+            return stop_at(
+                ptrace,
+                Some(frameworks),
+                "the job has not initialised CUDA yet",
+            );
+        }
         Some(Err(reason)) => (Outcome::refused(&reason, "update CUDA"), None),
         Some(Ok(version)) if version < FINALIZABLE_CUPTI => {
             let found = format!(
@@ -68,8 +79,36 @@ pub fn visit(job: &Job, keeps_out: Option<&str>, has_driver: bool) -> Visit {
         .unwrap_or(Outcome::skipped("CUPTI was not started"));
     Visit {
         ptrace,
+        frameworks,
         cupti,
         rival,
+    }
+}
+
+/// Records TensorFlow and JAX for a moment, which shows whether their releases are known.
+fn watch(sidecar: &mut Sidecar, frameworks: &[&str]) -> Outcome {
+    const FIX: &str = "use one of the releases in the manual's page on frameworks, and run one \
+        profiler at a time";
+    if frameworks.is_empty() {
+        return Outcome::skipped("the job has neither TensorFlow nor JAX");
+    }
+    let (steps, ops, device) = (true, true, false);
+    sidecar.order(Orders { device, steps, ops });
+    let entered = wait(sidecar, START_LIMIT, |it| match it.torch() {
+        Torch::Ops { .. } => Some(Ok(())),
+        Torch::Unavailable(reason) => Some(Err(reason)),
+        _ => None,
+    });
+    thread::sleep(WATCH);
+    sidecar.order(Orders::default());
+    match (entered, &sidecar.take_warnings()[..]) {
+        (None, _) => Outcome::failed(
+            "the sidecar did not answer",
+            "check whether the job is hung",
+        ),
+        (Some(Err(reason)), _) => Outcome::refused(&reason, FIX),
+        (_, []) => Outcome::ok(format!("{} can be recorded", frameworks.join(" and "))),
+        (_, warnings) => Outcome::warning(warnings.join(". "), FIX),
     }
 }
 

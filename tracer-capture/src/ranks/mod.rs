@@ -217,7 +217,7 @@ impl Coordinator<'_, '_> {
         for Hint { number, .. } in self.tree.starting.iter().filter(is_late) {
             if !self.recorded.contains_key(number) && !self.tree.has_exited() {
                 say(&format!(
-                    "warning: rank {number} is not in the trace: it has loaded neither libtorch nor CUDA"
+                    "warning: rank {number} is not in the trace: it has loaded none of libtorch, TensorFlow, JAX and CUDA"
                 ));
             }
         }

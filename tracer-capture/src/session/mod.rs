@@ -225,7 +225,7 @@ impl<'a> Session<'a> {
         if self.was_running {
             self.log.console.status("attaching");
             let libraries = self.job.libraries()?;
-            self.device.has_torch = libraries.iter().any(|it| it.kind == LibraryKind::Torch);
+            self.device.has_framework = libraries.iter().any(|it| it.kind.framework().is_some());
             // The sidecar enters while the probes are planned.
             self.switch_sources();
             for library in &libraries {
@@ -258,7 +258,7 @@ impl<'a> Session<'a> {
                 launches: device.launches,
             },
             actual,
-            is_whole: actual.is_some() && (host.is_whole() || !device.has_torch),
+            is_whole: actual.is_some() && (host.is_whole() || !device.has_framework),
             covered_from_ns: host.covered_from_ns(),
             has_tier: host.tier.is_some(),
             has_had_source: self.log.has_any_source(),
@@ -375,8 +375,10 @@ impl<'a> Session<'a> {
         }
         let no_ops = match self.options.level {
             Level::Minimal => "--level minimal records no operators",
-            _ if self.host.provider == OpsProvider::Sidecar && self.device.has_torch => NOT_STARTED,
-            _ => "the job has not loaded libtorch",
+            _ if self.host.provider == OpsProvider::Sidecar && self.device.has_framework => {
+                NOT_STARTED
+            }
+            _ => "the job has not loaded libtorch, TensorFlow or JAX",
         };
         for (source, note) in [
             (Source::Ops, no_ops),
@@ -404,7 +406,7 @@ impl<'a> Session<'a> {
 
     fn adopt(&mut self, found: Found) {
         self.device.has_driver |= found.kind == LibraryKind::CudaDriver;
-        self.device.has_torch |= found.kind == LibraryKind::Torch;
+        self.device.has_framework |= found.kind.framework().is_some();
         // NVTX's own library hands each range to the sidecar, which would show it a second time.
         if !(found.kind == LibraryKind::Nvtx && self.is_nvtx_injected) {
             self.host.adopt(&self.job, found, &mut self.log);
@@ -418,7 +420,7 @@ impl<'a> Session<'a> {
         self.device.order(orders, job, log.clock.now());
         self.host.arrange(job, self.mode.ops, log);
         // A launched job is worth watching once it has become what it was launched for.
-        let is_watched = self.mode.ops && (self.device.has_torch || self.device.has_driver);
+        let is_watched = self.mode.ops && (self.device.has_framework || self.device.has_driver);
         if self.monitors.switch(is_watched, log) && level != Level::Minimal {
             self.host.watch_collectives(job, is_watched, log);
             if self.options.system {
@@ -455,9 +457,9 @@ impl<'a> Session<'a> {
 
     fn prepare_sites(&mut self) {
         if self.options.level != Level::Minimal
-            && (self.device.has_torch || self.device.has_driver)
+            && (self.device.has_framework || self.device.has_driver)
             && let Err(error) = self.log.sites.prepare(&self.job, self.log.clock.now())
-            && self.device.has_torch
+            && self.device.has_framework
         {
             self.log
                 .warn(Source::Ops, &format!("no layers and no lines: {error:#}"));

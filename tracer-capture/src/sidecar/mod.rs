@@ -7,6 +7,7 @@ mod frames;
 mod inputs;
 mod launch;
 pub mod observed;
+mod programs;
 mod ticks;
 
 use std::process::Command;
@@ -125,6 +126,7 @@ pub struct Sidecar {
     batch: Vec<u64>,
     reported: [u64; Dropped::COUNT],
     reported_dropped: u64,
+    warned_bytes: usize,
 }
 
 /// The bits of those orders that are given.
@@ -153,6 +155,7 @@ impl Sidecar {
             batch: Vec::new(),
             reported: [0; _],
             reported_dropped: 0,
+            warned_bytes: 0,
         };
         sidecar.order(orders);
         sidecar
@@ -345,28 +348,60 @@ impl Sidecar {
 
     /// How many spans the stubs have begun, and how many the callback has.
     pub fn span_counts(&self) -> (u64, u64) {
-        (self.spans.stubbed, self.spans.observed)
+        (
+            self.spans.stubbed,
+            self.spans.observed + self.spans.programs.count,
+        )
     }
 
-    /// Appends the host events from before `until_ns`, in order. If more of those are waiting,
-    /// returns how far it has come. All times are by `CLOCK_MONOTONIC`.
+    /// Appends the host events from before `until_ns`, in order. `out` must be empty. Returns how
+    /// far it has come, and whether more are waiting. All times are by `CLOCK_MONOTONIC`.
     pub fn drain_ops(
         &mut self,
         until_ns: i64,
         names: &mut Names,
         out: &mut Vec<Observed>,
-    ) -> Option<i64> {
+    ) -> (i64, bool) {
+        let expects_more = self.channel.header().has_late_spans.load(Ordering::Acquire) != 0;
+        self.spans.programs.wall_offset_ns = crate::clock::measure_offset();
         let (spans, now) = (
             &mut self.spans,
             Reading::now(self.fixed_orders & order::CYCLES != 0),
         );
         let decoding = &mut Decoding { spans, names, out };
-        self.reader
-            .read(self.channel.ops(), (now, until_ns), decoding)
+        let behind = (self.reader).read(self.channel.ops(), (now, until_ns), decoding);
+        // A job that has been killed has not said so.
+        let expects_more = expects_more && self.channel.has_sidecar();
+        let (merger, read_ns) = (&mut self.spans.programs.merger, behind.unwrap_or(until_ns));
+        (merger.merge(read_ns, expects_more, out), behind.is_some())
+    }
+
+    /// Appends the events that wait for late spans, when none can come any more.
+    pub fn flush_ops(&mut self, out: &mut Vec<Observed>) {
+        self.spans.programs.merger.flush(out);
+    }
+
+    /// Since when some operators are missing or, negated, no longer. Zero if none ever were.
+    pub fn interrupted_ns(&self) -> i64 {
+        self.channel.header().interrupted_ns.load(Ordering::Acquire)
+    }
+
+    /// What it has said is missing of a framework, since the last call.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        let news: Vec<_> = self
+            .channel
+            .header()
+            .warnings()
+            .skip(self.warned_bytes)
+            .collect();
+        self.warned_bytes += news.len();
+        let lines = news.split(|&it| it == b'\n').filter(|it| !it.is_empty());
+        lines.map(|it| printable(it.iter().copied())).collect()
     }
 
     /// Appends the ends of the spans that are open, as lost.
     pub fn abandon_ops(&mut self, time_ns: i64, out: &mut Vec<Observed>) {
+        self.flush_ops(out);
         self.spans.abandon(|_| true, time_ns, out);
     }
 

@@ -12,6 +12,7 @@ use tracer_store::event::{
 use tracer_store::names::Names;
 
 use super::chunks::Records;
+use super::programs::Programs;
 use super::{frames, inputs};
 
 const MAX_HOST_BLOCKS: usize = 1 << 22;
@@ -123,6 +124,7 @@ pub struct Spans {
     /// How many spans stubs have begun, and how many the callback has.
     pub stubbed: u64,
     pub observed: u64,
+    pub(super) programs: Programs,
     stubs: Vec<Option<Name>>,
     stacks: FxHashMap<Tid, Stack>,
     /// The callback's spans, by a key that is unique among those that are under way.
@@ -181,6 +183,7 @@ impl Spans {
             out.push(closing((token, false), (tid, time_ns), Ending::Lost));
         }
         self.inputs.retain(|&tid, _| !has(tid));
+        self.programs.abandon(has, time_ns, out);
     }
 
     #[inline]
@@ -209,6 +212,7 @@ impl Spans {
             (kind::ENTER, []) => {
                 let Name { id, kind } = (*self.stubs.get(head.detail())?)?;
                 let is_pass = kind == SpanKind::Autograd;
+                self.programs.training.has_backward |= is_pass;
                 self.enter(tid, Some((token, is_pass)), false)?;
                 out.push(wrap(opening(kind, id), is_pass));
             }
@@ -277,8 +281,23 @@ impl Spans {
             }
             (kind::CLOSE, &[key]) => self.close(key, time_ns, Ending::Returned, out),
             (kind::UNWOUND, &[key]) => self.close(key, time_ns, Ending::Unwound, out),
-            (kind::PASS, []) => out.push(Observed::Pass { tid, time_ns }),
-            (kind::SITE, &[key]) => out.push(source(SourceEvent::Called(key))),
+            (kind::PASS, []) => {
+                self.programs.training.has_backward = true;
+                out.push(Observed::Pass { tid, time_ns });
+            }
+            (kind::CALL, &[facts, traced_ns, ref name @ ..]) => {
+                let name = self.name(name, names).id;
+                (self.programs).call((tid, time_ns), [facts, traced_ns], name, names, out)?;
+            }
+            (kind::RETURN, []) => self.programs.returned((tid, time_ns), out),
+            (kind::FINISHED, &[place, start, end, ref name @ ..]) => {
+                let name = self.name(name, names).id;
+                self.programs.finished(time_ns, [place, start, end], name)?;
+            }
+            (kind::SITE, &[key]) => {
+                self.programs.note_stack(tid, key);
+                out.push(source(SourceEvent::Called(key)));
+            }
             (kind::NODE_MADE, &[sequence, key]) => {
                 let site = (key != NO_STACK).then_some(key);
                 out.push(source(SourceEvent::NodeMade { sequence, site }));

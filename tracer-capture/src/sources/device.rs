@@ -56,7 +56,7 @@ pub struct Device {
     /// How far the wall clock had been stepped at the last look.
     jump_ns: i64,
     pub has_driver: bool,
-    pub has_torch: bool,
+    pub has_framework: bool,
     /// When CUPTI first began to record.
     pub first_live_ns: Option<i64>,
     pub launches: u64,
@@ -103,7 +103,7 @@ impl Device {
             job_exits: false,
             jump_ns: 0,
             has_driver: false,
-            has_torch: false,
+            has_framework: false,
             first_live_ns: None,
             launches: 0,
             span_counts: (0, 0),
@@ -115,7 +115,7 @@ impl Device {
         match &mut self.stage {
             _ if self.stopping => return,
             Stage::Outside(detail)
-                if orders.device && self.has_driver || orders.steps && self.has_torch =>
+                if orders.device && self.has_driver || orders.steps && self.has_framework =>
             {
                 let (job, detail) = (Arc::clone(job), std::mem::take(detail));
                 let inject = move || Sidecar::inject_into(&job, orders, &detail);
@@ -124,7 +124,7 @@ impl Device {
             Stage::Connected(sidecar) if orders != self.orders => sidecar.order(orders),
             _ => return,
         }
-        if orders.ops && !self.orders.ops && self.has_torch {
+        if orders.ops && !self.orders.ops && self.has_framework {
             self.awaited_since = Some(Instant::now());
         }
         if orders.device != self.orders.device {
@@ -211,7 +211,7 @@ impl Device {
     /// come, and whether more records may be waiting.
     pub fn poll(&mut self, until_ns: i64, log: &mut SourceLog, host: &mut Host) -> (i64, bool) {
         self.finish_injection();
-        if let Some(refusal) = self.torch_refusal.take_if(|_| self.has_torch) {
+        if let Some(refusal) = self.torch_refusal.take_if(|_| self.has_framework) {
             host.follow(Torch::Unavailable(refusal), log);
         }
         if let Some(refusal) = self.refusal.take_if(|_| self.has_driver) {
@@ -227,8 +227,12 @@ impl Device {
         // These are read first, so that empty rings afterwards are the end of the records.
         let (has_left, state, torch) = (sidecar.has_left(), sidecar.state(), sidecar.torch());
         let (until, names) = (log.clock.monotonic(until_ns), log.recorder.names());
-        let behind = sidecar.drain_ops(until, names, &mut self.observed);
-        let reached_ns = behind.map_or(until_ns, |it| log.clock.since_epoch(it as u64));
+        let (reached, is_behind) = sidecar.drain_ops(until, names, &mut self.observed);
+        let reached_ns = until_ns - (until - reached);
+        for warning in sidecar.take_warnings() {
+            log.warn(Source::Ops, &warning);
+        }
+        host.interrupted_ns = sidecar.interrupted_ns();
         sidecar.drain(log.recorder.names(), &mut self.events);
         self.span_counts = sidecar.span_counts();
         for (loss, count) in sidecar.take_losses() {
@@ -253,7 +257,7 @@ impl Device {
 
         let paused_ns = sidecar.paused_ns();
         self.job_exits = sidecar.job_exits();
-        let is_awaited = self.has_torch
+        let is_awaited = self.has_framework
             && host.follows_sidecar()
             && match torch {
                 Torch::Awaited => self.orders.steps,
@@ -271,12 +275,13 @@ impl Device {
                 Torch::Unavailable(NOT_STARTED.into())
             }
             // Its last events are read first.
-            Torch::Unavailable(_) if behind.is_some() => Torch::Awaited,
+            Torch::Unavailable(_) if is_behind => Torch::Awaited,
             torch => torch,
         };
         if matches!(torch, Torch::Unavailable(_)) {
             sidecar.abandon_ops(until, &mut self.observed);
-        } else if has_left && behind.is_none() {
+        } else if has_left && !is_behind {
+            sidecar.flush_ops(&mut self.observed);
             sidecar.abandon_ops(until, &mut self.unclosed);
         }
         if host.follows_sidecar() {
@@ -289,11 +294,11 @@ impl Device {
             log.missed(&[Source::Ops], self.observed_ns..log.clock.now());
             log.recorder.lost(ring_full, dropped);
         }
-        if behind.is_none() {
+        if !is_behind {
             self.observed_ns = until_ns;
         }
         self.follow(state, paused_ns, log, host);
-        let more = behind.is_some() || !self.events.is_empty();
+        let more = is_behind || !self.events.is_empty();
         self.pass_on_events(log, host);
         if has_left && !more {
             self.stage = Stage::Over;

@@ -50,6 +50,8 @@ pub struct Host {
     pub sidecar_failure: Option<String>,
     /// Once steps are seen.
     pub tier: Option<Tier>,
+    /// Since when the sidecar lacks some operators or, negated, no longer. Zero if it never has.
+    pub interrupted_ns: i64,
     level: Level,
     pub launch_probes: LaunchProbePolicy,
     pub router: Router,
@@ -89,6 +91,7 @@ impl Host {
             provider: OpsProvider::choose(options, probes.is_ok()),
             probes: probes.ok(),
             tier: None,
+            interrupted_ns: 0,
             level: options.level,
             sidecar_failure: None,
             launch_probes: LaunchProbePolicy::default(),
@@ -169,6 +172,15 @@ impl Host {
 
     /// Takes a library in. One that cannot be probed costs only what it would have shown.
     pub fn adopt(&mut self, job: &Job, found: Found, log: &mut SourceLog) {
+        if let Some(name) = found
+            .kind
+            .framework()
+            .filter(|_| found.kind != LibraryKind::Torch)
+            && self.provider != OpsProvider::Sidecar
+        {
+            let note = format!("only the sidecar sees {name}'s steps and operators, and it is off");
+            log.warn(Source::Ops, &note);
+        }
         let (Some(probes), Some(planned)) = (&mut self.probes, found.planned) else {
             return;
         };
@@ -322,7 +334,10 @@ impl Host {
             self.router.shows_passes = tier == Tier::Stubs && self.level != Level::Full;
         }
         if has_ops {
-            log.live(Source::Ops, since_ns);
+            match self.interrupted_ns {
+                from_ns @ 1.. => log.ended(Source::Ops, from_ns.max(since_ns)),
+                negated => log.live(Source::Ops, since_ns.max(negated.saturating_neg())),
+            }
             (self.ops_since_ns, self.last_switched_on_ns) = (Some(since_ns), since_ns);
         }
     }

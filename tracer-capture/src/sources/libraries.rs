@@ -78,11 +78,10 @@ impl Watcher {
 /// Reading the mappings contends with the job's own `mmap`, so look less once more has been found.
 fn pause(known: &[Library]) -> Duration {
     let has = |kind| known.iter().any(|it| it.kind == kind);
-    Duration::from_millis(
-        match (has(LibraryKind::Torch), has(LibraryKind::CudaDriver)) {
-            (true, true) => 2000,
-            (true, false) => 250,
-            (false, _) => 50,
-        },
-    )
+    let has_framework = known.iter().any(|it| it.kind.framework().is_some());
+    Duration::from_millis(match (has_framework, has(LibraryKind::CudaDriver)) {
+        (true, true) => 2000,
+        (true, false) => 250,
+        (false, _) => 50,
+    })
 }

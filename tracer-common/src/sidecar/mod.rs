@@ -88,6 +88,13 @@ pub struct Header {
     /// Set once `torch_note` says why the sidecar cannot see PyTorch.
     torch_refused: AtomicU32,
     torch_note: [AtomicU8; NOTE_BYTES],
+    /// Set while spans may come that began earlier, as [`ops::kind::FINISHED`].
+    pub has_late_spans: AtomicU32,
+    /// Since when those are missing though operators are on or, negated, no longer. Else zero.
+    pub interrupted_ns: AtomicI64,
+    /// Lines that say what is missing of a framework, and how many bytes of them are whole.
+    warnings: [AtomicU8; NOTE_BYTES],
+    warnings_bytes: AtomicU32,
     /// Running totals, indexed by [`Dropped`].
     pub losses: [AtomicU64; Dropped::COUNT],
     note: [AtomicU8; NOTE_BYTES],
@@ -163,6 +170,16 @@ impl Header {
 
     pub fn torch_refusal(&self) -> Option<impl Iterator<Item = u8>> {
         (self.torch_refused.load(Ordering::Acquire) != 0).then(|| read_note(&self.torch_note))
+    }
+
+    /// `lines` must start with those of the last call.
+    pub fn set_warnings(&self, lines: &str) {
+        write_note(&self.warnings, lines);
+        (self.warnings_bytes).store(lines.len() as u32, Ordering::Release);
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = u8> {
+        read_note(&self.warnings).take(self.warnings_bytes.load(Ordering::Acquire) as usize)
     }
 
     /// Moves to `phase`. The note is cut to fit.

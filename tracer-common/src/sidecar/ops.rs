@@ -64,6 +64,32 @@ pub mod kind {
     pub const OUT_OF_MEMORY: u8 = 19;
     /// The `INPUTS` that follow are those of the thread's innermost stub.
     pub const STUB_INPUTS: u8 = 20;
+    /// Python calls into TensorFlow or JAX: a word of [`super::call`], the Unix time since which
+    /// the function has been traced for this call or zero, and its name.
+    pub const CALL: u8 = 24;
+    /// The thread's innermost `CALL` returns.
+    pub const RETURN: u8 = 25;
+    /// A span that a framework has told of after its end: its thread with a [`super::role`] from
+    /// bit 32, its start and its end in Unix time, and its name.
+    pub const FINISHED: u8 = 26;
+}
+
+/// What is known of a [`kind::CALL`]. From bit 32 the word has its number of inputs, or zero.
+pub mod call {
+    /// Otherwise it only tells of steps.
+    pub const IS_ROW: u64 = 1;
+    /// It calls a compiled function of the job's own, whose span is named `Kind(function)`.
+    pub const IS_OWN_FUNCTION: u64 = 2;
+    /// That is known to train, whatever its name says.
+    pub const TRAINS: u64 = 4;
+}
+
+/// What a [`kind::FINISHED`] span is.
+pub mod role {
+    pub const OP: u32 = 1;
+    pub const ANNOTATION: u32 = 2;
+    /// An annotation which shows that the call around it compiles its function.
+    pub const COMPILER: u32 = 3;
 }
 
 /// In place of a stack's key: the stack is that of the span around, or is not known.

@@ -39,6 +39,8 @@ pub struct Host {
     /// When a collective ran on the host, on any thread.
     pub(super) exchanges: Layer,
     pub(super) ops_recorded: Layer,
+    /// In a job that calls programs, when any thread ran an op.
+    pub(super) program_ops: Layer,
     pub(super) backward: Layer,
     pub(super) any_gc: Layer,
     pub(super) compiling: Layer,
@@ -138,6 +140,7 @@ impl Host {
             (false, _) => Evidence::None,
         };
         let cause = match has_ops {
+            _ if is_asleep && holds(&self.program_ops) => Cause::HostOps,
             _ if is_asleep => Cause::Asleep,
             true if holds(&self.backward) => Cause::HostOps,
             true => Cause::Python,

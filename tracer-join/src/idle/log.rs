@@ -8,6 +8,7 @@ use super::host::{Host, Thread};
 use super::launchers::Launchers;
 use super::layer::Layer;
 use crate::intervals::{Span, Union};
+use crate::programs;
 
 /// A thread's place in its [`HostLog`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +43,9 @@ pub struct HostLog {
     any_gc: Union,
     compiling: Union,
     exchanges: Union,
+    /// A graph fetches on a thread of TensorFlow's, while its caller waits.
+    graph_fetches: Vec<Span>,
+    calls_programs: bool,
 }
 
 impl HostLog {
@@ -49,18 +53,24 @@ impl HostLog {
         const COLLECTIVES: [&str; 3] = ["c10d::", "gloo:", "record_param_comms"];
         let id = self.thread(tid);
         let thread = &mut self.threads[id.0 as usize];
-        thread.marks_steps |= name.starts_with("Optimizer.step#") || name == BACKWARD;
+        thread.marks_steps |= name.starts_with("Optimizer.step#")
+            || name == BACKWARD
+            || name.starts_with(programs::STEP_PREFIX);
         if name.starts_with("gloo:") {
             self.exchanges.add(times.clone());
         }
+        if programs::is_fetch(name) && name.ends_with("::DoCompute") {
+            self.graph_fetches.push(times.clone());
+        }
         match kind {
             SpanKind::Python => {}
-            _ if name.starts_with("enumerate(DataLoader)") => thread.fetches.add(times),
+            _ if programs::is_fetch(name) => thread.fetches.add(times),
             _ if COLLECTIVES.iter().any(|it| name.starts_with(it)) => thread.collectives.add(times),
             SpanKind::Autograd if name == BACKWARD => self.backward.add(times),
             SpanKind::Annotation => {}
             SpanKind::Op | SpanKind::Autograd if name.starts_with("ProfilerStep") => {}
             SpanKind::Op | SpanKind::Autograd => {
+                self.calls_programs |= programs::framework_of(name).is_some();
                 thread.runs_ops = true;
                 thread.ops.add(times);
             }
@@ -119,7 +129,10 @@ impl HostLog {
     }
 
     /// `ops_recorded` says when ops were, if the trace has any.
-    pub fn finish(self, ops_recorded: impl IntoIterator<Item = Span>) -> Host {
+    pub fn finish(mut self, ops_recorded: impl IntoIterator<Item = Span>) -> Host {
+        for thread in self.threads.iter_mut().filter(|it| it.marks_steps) {
+            (self.graph_fetches.iter()).for_each(|it| thread.fetches.add(it.clone()));
+        }
         let (mut recorded, mut syncs, mut collectives) = <(Union, Union, Union)>::default();
         let has_ops = self.threads.iter().any(|it| it.runs_ops);
         let ops_recorded = ops_recorded.into_iter().filter(|_| has_ops);
@@ -158,12 +171,19 @@ impl HostLog {
             thread
         });
         let threads: Vec<_> = threads.collect();
+        let mut program_ops = Union::default();
+        let ops = threads
+            .iter()
+            .filter(|_| self.calls_programs)
+            .flat_map(|it| it.ops.spans());
+        ops.for_each(|span| program_ops.add(span.clone()));
         Host {
             launchers: Launchers::of(&threads),
             main: main_thread(&threads),
             exchanges,
             threads,
             ops_recorded: recorded.into(),
+            program_ops: program_ops.into(),
             backward: self.backward.into(),
             any_gc: self.any_gc.into(),
             compiling: self.compiling.into(),

@@ -103,6 +103,8 @@ impl Spans {
         self.open_ops += u32::from(span.kind == SpanKind::Op);
         self.open_collectives += u32::from(span.role == Role::Collective);
         self.open.push(span);
+        // TensorFlow and JAX tell of a long span only after its end, and the history is in order.
+        let time_ns = self.history.back().map_or(time_ns, |it| it.0.max(time_ns));
         self.history.push((time_ns, self.context()));
     }
 

@@ -29,7 +29,7 @@ const TRIED: &[(i64, &str)] = calls!(
     SYS_brk SYS_newfstatat SYS_statx SYS_lseek SYS_pwrite64 SYS_write SYS_access SYS_readlink
     SYS_getdents64 SYS_getcwd SYS_clock_gettime SYS_clock_nanosleep SYS_gettid SYS_prctl
     SYS_rt_sigaction SYS_sched_yield SYS_sched_getaffinity SYS_getrandom SYS_ioctl SYS_poll
-    SYS_eventfd2 SYS_pipe2 SYS_uname SYS_sysinfo
+    SYS_eventfd2 SYS_pipe2 SYS_uname SYS_sysinfo SYS_get_robust_list
 );
 
 pub fn check(tracee: &Tracee, status: &Status) -> Result<()> {

@@ -8,7 +8,8 @@ use super::{Job, LibraryKind, NEEDS_ROOT};
 pub struct Candidate {
     pub pid: u32,
     pub command: String,
-    pub has_torch: bool,
+    /// The first that it has loaded, of PyTorch, TensorFlow and JAX.
+    pub framework: Option<&'static str>,
     pub has_cuda: bool,
     /// Its children with the same command, such as DataLoader workers, which are not listed.
     pub copies: usize,
@@ -21,13 +22,13 @@ pub fn candidates() -> Result<Vec<Candidate>> {
         let job = Job::open(process.pid as u32).ok()?;
         let kinds: Vec<_> = job.libraries().ok()?.iter().map(|it| it.kind).collect();
         kinds.iter().find(|it| it.is_traceable())?;
-        let has_torch = kinds.contains(&LibraryKind::Torch);
+        let framework = kinds.iter().find_map(|it| it.framework());
         let candidate = Candidate {
             pid: job.pid(),
             command: job.command(),
             // PyTorch's usual build loads the runtime even where there is no driver.
-            has_cuda: kinds.contains(&LibraryKind::CudaDriver) || !has_torch,
-            has_torch,
+            has_cuda: kinds.contains(&LibraryKind::CudaDriver) || framework.is_none(),
+            framework,
             copies: 0,
         };
         Some((process.stat().ok()?.ppid as u32, candidate))
@@ -54,10 +55,10 @@ pub fn candidates() -> Result<Vec<Candidate>> {
     listed.sort_by_key(|it| it.pid);
     match listed.is_empty() {
         true if geteuid().is_root() => {
-            bail!("no process has loaded libtorch or CUDA: start the job first")
+            bail!("no process has loaded libtorch, TensorFlow, JAX or CUDA: start the job first")
         }
         true => bail!(
-            "none of your processes has loaded libtorch or CUDA: to see other users', {NEEDS_ROOT}"
+            "none of your processes has loaded libtorch, TensorFlow, JAX or CUDA: to see other users', {NEEDS_ROOT}"
         ),
         false => Ok(listed),
     }

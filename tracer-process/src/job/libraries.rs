@@ -25,6 +25,8 @@ pub enum LibraryKind {
     /// NVTX as a shared library, as PyTorch 2.4 has it, or the sidecar's hooks for it.
     Nvtx,
     Torch,
+    TensorFlow,
+    Jax,
     CudaDriver,
     CudaRuntime,
     Nccl,
@@ -33,7 +35,17 @@ pub enum LibraryKind {
 impl LibraryKind {
     /// Whether a job with this library has anything to record.
     pub fn is_traceable(self) -> bool {
-        matches!(self, Self::Torch | Self::CudaDriver | Self::CudaRuntime)
+        self.framework().is_some() || matches!(self, Self::CudaDriver | Self::CudaRuntime)
+    }
+
+    /// The name of the framework that this library is the core of.
+    pub fn framework(self) -> Option<&'static str> {
+        match self {
+            Self::Torch => Some("PyTorch"),
+            Self::TensorFlow => Some("TensorFlow"),
+            Self::Jax => Some("JAX"),
+            _ => None,
+        }
     }
 
     pub fn of(path: &Path) -> Option<Self> {
@@ -41,6 +53,8 @@ impl LibraryKind {
             b"libtorch_cpu" => Self::Torch,
             b"libtorch_python" => Self::TorchBindings,
             b"libtorch_cuda" => Self::TorchCuda,
+            b"libtensorflow_cc" | b"_pywrap_tensorflow_internal" => Self::TensorFlow,
+            b"libjax_common" | b"xla_extension" => Self::Jax,
             b"libnvToolsExt" => Self::Nvtx,
             b"libcudart" => Self::CudaRuntime,
             b"libnccl" => Self::Nccl,

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use rustc_hash::FxHashSet;
+use tracer_join::programs::is_fetch;
 use tracer_store::Source;
 use tracer_store::collectives::Backend;
 
@@ -25,7 +26,7 @@ pub(super) enum Activity {
 
 impl Activity {
     pub(super) fn of_span(kind: &str, name: &str) -> Option<Self> {
-        if name.starts_with("enumerate(DataLoader)") {
+        if is_fetch(name) {
             Some(Self::DataLoader)
         } else {
             // Gloo's work shows only as an annotation.

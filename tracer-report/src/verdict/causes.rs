@@ -35,6 +35,9 @@ pub fn remedy(label: &str) -> &'static str {
 /// The words for a cause, fitted to the job and to what the trace has already.
 impl Report {
     pub(crate) fn remedy(&self, label: &str) -> &'static str {
+        if let Some((remedy, _)) = self.framework_advice(label) {
+            return remedy;
+        }
         match label {
             "python" | "host_code" if self.has_stacks() => {
                 "See the source lines, and move it elsewhere"
@@ -44,6 +47,9 @@ impl Report {
     }
 
     pub(crate) fn advice(&self, label: &str) -> String {
+        if let Some((_, advice)) = self.framework_advice(label) {
+            return advice.to_owned();
+        }
         let advice = Wording::of(label).advice;
         let has_ops = self.operators.rows.iter().any(|it| it.kind == "op");
         let graphs = match self.vendor() {
@@ -105,7 +111,7 @@ const WORDINGS: &[Wording] = &[
         label: "dataloader",
         bound: Some(Bound::Input),
         headline: "The input pipeline holds",
-        doing: "fetches from a DataLoader",
+        doing: "fetches from the input pipeline",
         remedy: "More workers, or less work on each sample",
         advice: "Load data ahead of the step: give the DataLoader more workers (num_workers, \
             persistent_workers=True), or decode and augment less on the CPU.",
@@ -166,7 +172,7 @@ const WORDINGS: &[Wording] = &[
         label: "compilation",
         bound: Some(Bound::Compilation),
         headline: "Compilation holds",
-        doing: "runs torch.compile's compiler",
+        doing: "compiles a function",
         remedy: "Keep shapes and constants steady, or mark them dynamic",
         advice: "If it compiles once, record after the warm-up. If it recompiles, run with \
             TORCH_LOGS=recompiles to see why, and pad the inputs or pass dynamic=True.",

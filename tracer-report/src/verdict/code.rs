@@ -151,7 +151,8 @@ pub(super) fn add_evidence(report: &Report, verdict: &mut Verdict) {
             many => format!("is recompiled: {} compilations", count(many)),
         };
         found.push(format!(
-            "Under torch.compile, {what} {times}, in {}.",
+            "Under {}, {what} {times}, in {}.",
+            report.compiler(),
             duration(most.total_ns as f64)
         ));
     }

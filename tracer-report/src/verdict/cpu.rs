@@ -86,7 +86,10 @@ pub(super) fn verdict(report: &Report) -> Verdict {
     caveats.push("A profiler adds to each op's time, and so most to the smallest ops'.".to_owned());
     Verdict {
         alerts: Vec::new(),
-        bound: Bound::Cpu,
+        bound: match shares[0].0.as_str() {
+            "dataloader" => Bound::Input,
+            _ => Bound::Cpu,
+        },
         headline: format!(
             "{opening}, which spends {} of its time {}.",
             percent(shares[0].1),

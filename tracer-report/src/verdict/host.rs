@@ -3,6 +3,7 @@
 //! The causes of `gpu_idle` say. Where they leave most of it unknown, as at level `minimal`,
 //! totals stand in: a cause can account for no more than the time that the host spends on it.
 
+use tracer_join::programs::{is_delegating, is_fetch};
 use tracer_query::text::{count, duration, percent, ratio};
 use tracer_store::collectives::Backend;
 
@@ -159,7 +160,7 @@ impl Cause {
 
 fn fetch_evidence(host: &HostShares) -> String {
     format!(
-        "The host spends {} of its time fetching from a DataLoader.",
+        "The host spends {} of its time fetching from the input pipeline.",
         percent(host.input)
     )
 }
@@ -253,9 +254,12 @@ fn launch_evidence(report: &Report) -> String {
 }
 
 /// Gloo's work shows only as an annotation.
-pub(super) fn working_ops(report: &Report) -> impl Iterator<Item = &Operator> {
+pub(super) fn working_ops<'a>(report: &'a Report) -> impl Iterator<Item = &'a Operator> {
     let is_gloo = |name| matches!(Backend::of_span(name), Some((Backend::Gloo, _)));
-    (report.operators.rows.iter()).filter(move |op| op.kind == "op" || is_gloo(&op.name))
+    // Without a device, a program's time is that of its operators on other threads.
+    let is_idle = |name| report.device.is_none() && is_delegating(name) || is_fetch(name);
+    let works = move |op: &&'a Operator| op.kind == "op" && !is_idle(&op.name) || is_gloo(&op.name);
+    report.operators.rows.iter().filter(works)
 }
 
 pub(super) fn costliest_op(report: &Report) -> Option<&Operator> {

@@ -12,6 +12,7 @@ pub(crate) mod causes;
 mod code;
 mod cpu;
 mod device;
+mod frameworks;
 mod gains;
 mod host;
 mod inspect;

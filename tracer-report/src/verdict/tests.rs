@@ -281,7 +281,7 @@ fn a_job_is_on_the_cpu_only_if_its_device_was_watched_or_unused() {
         ))
     };
     let verdict = missing("the job has not used a GPU");
-    assert_eq!(verdict.bound, Bound::Cpu);
+    assert_eq!(verdict.bound, Bound::Input);
     assert!(
         verdict
             .headline

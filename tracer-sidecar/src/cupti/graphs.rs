@@ -17,7 +17,7 @@ use tracer_common::sidecar::record::Captured;
 
 use super::api::{Api, Subscriber};
 use crate::process;
-use crate::torch::sink::tid;
+use crate::sink::tid;
 
 const RESOURCE: Domain = Domain::CUPTI_CB_DOMAIN_RESOURCE;
 const DRIVER: Domain = Domain::CUPTI_CB_DOMAIN_DRIVER_API;

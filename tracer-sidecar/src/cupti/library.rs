@@ -60,13 +60,9 @@ impl Library {
 
     /// The function that the loader would bind one of its names to, or zero.
     pub fn binding(&self, name: &CStr) -> usize {
-        // SAFETY: only addresses are taken, and the message that a failure leaves is cleared.
-        unsafe {
-            let global = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()).addr();
-            libc::dlerror();
-            let global = Some(global).filter(|&it| it != 0);
-            global.or_else(|| self.function(name)).unwrap_or(0)
-        }
+        // SAFETY: only an address is taken.
+        let own = || unsafe { self.function(name) };
+        crate::image::global(name).or_else(own).unwrap_or(0)
     }
 }
 

@@ -170,7 +170,8 @@ impl Drop for Hold {
     }
 }
 
-fn give_way() {
+/// Returns once CUPTI is free for the profiler that this thread is starting.
+pub fn give_way() {
     if process::is_fork() || process::is_exiting() {
         return;
     }

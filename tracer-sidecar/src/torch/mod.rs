@@ -12,64 +12,35 @@ mod memory;
 mod nodes;
 pub mod policy;
 mod self_test;
-pub mod sink;
 mod slots;
-mod stacks;
 mod stubs;
 mod symbols;
 
-use std::sync::atomic::Ordering::Release;
-use std::thread;
-use std::time::Duration;
-
 use tracer_common::sidecar::ops::kind;
-use tracer_common::sidecar::{Header, order, tier};
+use tracer_common::sidecar::{Header, order};
 
 use self::libtorch::Torch;
-use self::policy::Level;
-use self::sink::Thread;
 use self::slots::Slots;
 use self::symbols::Symbols;
-use crate::process::{self, contain};
-use crate::session::{INTERNAL_ERROR, Session};
+use crate::frameworks::{Entered, Framework, Level, Standing};
+use crate::sink::{self, Thread};
+use crate::{linkage, process, stacks};
 
-const TICK: Duration = Duration::from_millis(10);
-
-/// Runs until the session is no longer wanted.
-pub fn run(session: &Session) {
-    let outcome = contain(|| serve(session)).unwrap_or(Err(INTERNAL_ERROR.into()));
-    if let Err(reason) = outcome {
-        session.channel.header().refuse_torch(&reason);
-    }
-    // CUPTI may yet need the session.
-    while session.goes_on() {
-        thread::sleep(TICK);
-    }
+struct PyTorch<'a> {
+    torch: &'static Torch,
+    header: &'a Header,
+    /// From the first arrangement, which has a ring to test itself with.
+    way: Option<Way>,
 }
 
-/// Runs in a forked child, which is not traced, and so is to pay nothing.
-pub fn leave_child() {
-    policy::set_level(Level::Off);
-    sink::shut();
-    stacks::shut();
-    slots::shut();
-    global::note_fork();
-    if let Some(symbols) = Symbols::found() {
-        crate::linkage::restore_lasting(symbols);
-    }
+enum Way {
+    Slots(Slots),
+    Callbacks(global::Callbacks, Option<memory::Hooks>),
 }
 
-fn serve(session: &Session) -> Result<(), String> {
-    let header = session.channel.header();
-    let torch = loop {
-        if !session.goes_on() {
-            return Ok(());
-        }
-        match header.is_ordered(order::STEPS).then(Torch::find) {
-            Some(Err(reason)) => return Err(reason),
-            Some(Ok(Some(torch))) => break torch,
-            _ => thread::sleep(5 * TICK),
-        }
+pub fn enter(header: &Header) -> Entered<'_> {
+    let Some(torch) = Torch::find()? else {
+        return Ok(None);
     };
     // A capture that has not asked for shapes only goes without its samples of them.
     let shapes = inputs::check(torch);
@@ -78,88 +49,58 @@ fn serve(session: &Session) -> Result<(), String> {
     }
     process::watch_exit_before_libtorch();
     policy::prepare(header);
-    // Outlasts the rest, so that the spans which are under way can end.
-    let _mapping = sink::Mapping::new(&session.channel)?;
-    let mut switch = Switch {
-        torch,
-        header,
-        level: Level::Off,
-    };
-
-    let has_memory = header.is_ordered(order::MEMORY);
-    let outcome = Slots::new(torch, has_memory)
-        .and_then(|mut slots| switch.obey(session, |level| slots.arrange(level)));
-    if outcome.is_ok() || header.is_ordered(order::SLOTS_ONLY) {
-        return outcome;
-    }
-    switch.to(Level::Off);
-    policy::set_observer(true);
-    let mut memory = has_memory.then(|| memory::Hooks::new(torch)).transpose()?;
-    let mut callbacks = global::Callbacks(torch);
-    switch.obey(session, |level| {
-        callbacks.arrange(level);
-        memory.iter_mut().try_for_each(|it| it.arrange(level))
-    })
+    let way = None;
+    Ok(Some(Box::new(PyTorch { torch, header, way })))
 }
 
-/// Keeps the collector told of the level. Dropping it ends the recording, also after a panic.
-struct Switch<'a> {
-    torch: &'a Torch,
-    header: &'a Header,
-    level: Level,
+pub fn leave_child() {
+    policy::set_level(Level::Off);
+    slots::shut();
+    global::note_fork();
+    if let Some(symbols) = Symbols::found() {
+        linkage::restore_lasting(symbols);
+    }
 }
 
-impl Switch<'_> {
-    fn obey(
-        &mut self,
-        session: &Session,
-        mut arrange: impl FnMut(Level) -> Result<(), String>,
-    ) -> Result<(), String> {
-        while session.goes_on() && self.header.is_ordered(order::STEPS) {
-            let level = match self.header.is_ordered(order::OPS) {
-                false => Level::Steps,
-                true if policy::has_every_op() => Level::Every,
-                true => Level::Working,
-            };
-            // The collector is never told of more than is on.
-            if level < self.level {
-                self.to(level);
-            } else if level > self.level {
-                Thread::current().mark(kind::MEMORY_GAP, &[]);
-                policy::set_level(level);
-            }
-            stacks::arrange(self.torch, self.header, level > Level::Steps);
-            arrange(level)?;
-            self.to(level);
-            thread::sleep(TICK);
-        }
-        self.to(Level::Off);
-        Ok(())
-    }
-
-    fn to(&mut self, level: Level) {
-        let had_ops = std::mem::replace(&mut self.level, level) > Level::Steps;
-        match (had_ops, level > Level::Steps) {
-            (false, true) => self.header.ops_ns.store(process::now_ns(), Release),
-            (true, false) => self.header.ops_ns.store(-process::now_ns(), Release),
-            _ => {}
+impl Framework for PyTorch<'_> {
+    fn arrange(&mut self, level: Level, standing: &mut Standing) -> Result<(), String> {
+        let has_memory = self.header.is_ordered(order::MEMORY);
+        let way = match &mut self.way {
+            Some(way) => way,
+            none => none.insert(Way::Slots(Slots::new(self.torch, has_memory)?)),
+        };
+        if level > policy::level() {
+            Thread::current().mark(kind::MEMORY_GAP, &[]);
         }
         policy::set_level(level);
-        if level <= Level::Steps {
-            stacks::shut();
+        standing.is_observer |= policy::is_observer();
+        match way {
+            Way::Slots(slots) => slots.arrange(level),
+            Way::Callbacks(callbacks, memory) => {
+                callbacks.arrange(level);
+                memory.iter_mut().try_for_each(|it| it.arrange(level))
+            }
         }
-        if level != Level::Off {
-            let tier = match policy::is_observer() {
-                true => tier::OBSERVER,
-                false => tier::STUBS,
-            };
-            self.header.tier.store(tier, Release);
+    }
+
+    fn recover(&mut self, reason: String) -> Result<(), String> {
+        let is_last = matches!(self.way, Some(Way::Callbacks(..)));
+        if is_last || self.header.is_ordered(order::SLOTS_ONLY) {
+            return Err(reason);
         }
+        self.way = None;
+        policy::set_level(Level::Off);
+        policy::set_observer(true);
+        let has_memory = self.header.is_ordered(order::MEMORY);
+        let memory = has_memory.then(|| memory::Hooks::new(self.torch));
+        let callbacks = global::Callbacks(self.torch);
+        self.way = Some(Way::Callbacks(callbacks, memory.transpose()?));
+        Ok(())
     }
 }
 
-impl Drop for Switch<'_> {
+impl Drop for PyTorch<'_> {
     fn drop(&mut self) {
-        self.to(Level::Off);
+        policy::set_level(Level::Off);
     }
 }

@@ -12,20 +12,12 @@ use tracer_common::sidecar::ops::Pool;
 use tracer_common::sidecar::{Header, order};
 
 use super::{inputs, sink};
+pub use crate::frameworks::Level;
 
 /// It does no work of its own, but it is where `item()` waits for the device.
 pub const SCALAR_READ: &CStr = c"aten::_local_scalar_dense";
 /// Where a `GradScaler` ends a step.
 pub const SCALER_UPDATE: &CStr = c"aten::_amp_update_scale_";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Level {
-    Off,
-    /// Annotations, the backward pass, and the operators that mark steps.
-    Steps,
-    Working,
-    Every,
-}
 
 static LEVEL: AtomicU8 = AtomicU8::new(0);
 static IS_OBSERVER: AtomicBool = AtomicBool::new(false);

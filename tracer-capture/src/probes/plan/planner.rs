@@ -42,6 +42,7 @@ pub fn plan(file: &File, kind: LibraryKind, brief: &Brief) -> Result<Plan> {
         LibraryKind::CudaRuntime => planner.cuda(false)?,
         LibraryKind::CudaDriver => planner.cuda(true)?,
         LibraryKind::Nccl => gaps = planner.nccl()?,
+        LibraryKind::TensorFlow | LibraryKind::Jax => {}
         LibraryKind::CxxRuntime => planner.catches()?,
     }
     for (failed, gaps) in planner

@@ -68,11 +68,11 @@ pub fn observer_ring(bytes: &[u8]) -> usize {
     let (mut bytes, mut pipeline) = (Bytes(bytes), Pipeline::new());
     let (mut spans, mut seen) = (Spans::default(), Vec::new());
     while !bytes.is_empty() {
-        let (kind, tid) = (bytes.byte() % 21, Tid(u32::from(bytes.byte() % 3)));
+        let (kind, tid) = (bytes.byte() % 27, Tid(u32::from(bytes.byte() % 3)));
         let mut body = Vec::new();
         if !matches!(
             kind,
-            kind::ENTER | kind::EXIT | kind::THROWN | kind::PASS | kind::STUB_INPUTS
+            kind::ENTER | kind::EXIT | kind::THROWN | kind::PASS | kind::STUB_INPUTS | kind::RETURN
         ) {
             body.push(bytes.word());
         }

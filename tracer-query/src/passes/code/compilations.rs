@@ -1,9 +1,10 @@
-//! Finds what `torch.compile` compiled, and where its graphs break.
+//! Finds what was compiled, and where the graphs of `torch.compile` break.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
 use datafusion::arrow::array::RecordBatch;
+use tracer_join::programs::COMPILE_PREFIX;
 use tracer_store::Table;
 use tracer_store::sites::Activity;
 use tracer_store::system::Basis;
@@ -35,15 +36,27 @@ pub(in crate::passes) struct Compilation {
     pub times: Span,
     step: Option<i64>,
     site: Option<u32>,
+    /// Where a span names it. Otherwise the site may.
+    function: Option<String>,
 }
 
 fn run(rank: &Rank, _: &Paces) -> Result<Vec<RecordBatch>> {
     let sites = Sites::read(rank)?;
     let (mut rows, mut breaks) = (Rows::new(&PASS.makes[0]), Rows::new(&PASS.makes[1]));
-    for Compilation { times, step, site } in find(rank, &sites)? {
+    for Compilation {
+        times,
+        step,
+        site,
+        function,
+    } in find(rank, &sites)?
+    {
         let site = site.map(|it| sites.get(it));
         rows.integers([step, Some(times.start), Some(times.end - times.start)])
-            .text(site.and_then(|it| it.compiled.as_deref()))
+            .text(
+                function
+                    .as_deref()
+                    .or(site.and_then(|it| it.compiled.as_deref())),
+            )
             .text(site.and_then(|it| it.line.as_deref()));
     }
     for (line, function) in BTreeMap::from_iter(&sites.graph_breaks) {
@@ -52,9 +65,40 @@ fn run(rank: &Rank, _: &Paces) -> Result<Vec<RecordBatch>> {
     Ok(vec![rows.finish(rank.rank)?, breaks.finish(rank.rank)?])
 }
 
-/// In order. Sightings of the compiler are one compilation until the thread is seen elsewhere, the
-/// step ends, or another function is compiled.
+/// In order.
 pub(in crate::passes) fn find(rank: &Rank, sites: &Sites) -> Result<Vec<Compilation>> {
+    let mut all = sighted(rank, sites)?;
+    all.extend(marked(rank, sites)?);
+    all.sort_by_key(|it| it.times.start);
+    Ok(all)
+}
+
+/// Those of TensorFlow and JAX, which have a span each.
+fn marked(rank: &Rank, sites: &Sites) -> Result<Vec<Compilation>> {
+    const NUMBERS: [&str; 4] = ["step", "start_ns", "dur_ns", "site_id"];
+    let mut all = Vec::new();
+    for group in rank.groups(Table::Ops) {
+        let names = group.read(&["name"])?.text("name");
+        if !(names.distinct.iter().flatten()).any(|it| it.starts_with(COMPILE_PREFIX)) {
+            continue;
+        }
+        let columns = group.read(&NUMBERS)?;
+        let [steps, starts, durations, ids] = NUMBERS.map(|name| columns.integers(name));
+        all.extend((0..columns.len()).filter_map(|row| {
+            Some(Compilation {
+                function: Some(names.get(row).strip_prefix(COMPILE_PREFIX)?.to_owned()),
+                times: span(starts.value(row), known(&durations, row)?),
+                step: known(&steps, row),
+                site: sites.find(known(&ids, row)),
+            })
+        }));
+    }
+    Ok(all)
+}
+
+/// Sightings of PyTorch's compiler are one compilation until the thread is seen elsewhere, the
+/// step ends, or another function is compiled.
+fn sighted(rank: &Rank, sites: &Sites) -> Result<Vec<Compilation>> {
     let is_compiler = |site: u32| sites.get(site).activity == Some(Activity::Compilation);
     let mut seen = Vec::new();
     sightings(rank, sites, |tid, times, site| {
@@ -98,10 +142,14 @@ pub(in crate::passes) fn find(rank: &Rank, sites: &Sites) -> Result<Vec<Compilat
                     .or(site)
                     .or(last.site);
             }
-            None => all.push(Compilation { times, step, site }),
+            None => all.push(Compilation {
+                times,
+                step,
+                site,
+                function: None,
+            }),
         }
     }
-    all.sort_by_key(|it| it.times.start);
     Ok(all)
 }
 

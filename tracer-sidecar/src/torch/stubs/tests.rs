@@ -9,7 +9,7 @@ use std::{mem, panic, ptr, thread};
 use tracer_common::sidecar::ops::Pool;
 
 use super::*;
-use crate::torch::sink;
+use crate::sink;
 
 /// Runs `work` on a thread of its own, and gives the kinds of the records that it wrote.
 fn kinds_written_by(work: impl FnOnce() + Send + 'static) -> Vec<u8> {

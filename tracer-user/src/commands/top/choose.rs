@@ -14,20 +14,19 @@ use tracer_query::printable;
 
 use super::terminal::{Input, Terminal};
 
-const HEADING: &str = "    PID  USES           COMMAND";
+const HEADING: &str = "    PID  USES              COMMAND";
 
 fn line(candidate: &Candidate) -> String {
-    let uses = match (candidate.has_torch, candidate.has_cuda) {
-        (true, true) => "PyTorch, CUDA",
-        (true, false) => "PyTorch",
-        (false, _) => "CUDA",
+    let uses = match (candidate.framework, candidate.has_cuda) {
+        (Some(name), true) => format!("{name}, CUDA"),
+        (name, _) => name.unwrap_or("CUDA").to_owned(),
     };
     let copies = match candidate.copies {
         0 => String::new(),
         many => format!("(+{many} forked) "),
     };
     let command = printable(&candidate.command);
-    format!("{:>7}  {uses:13}  {copies}{command}", candidate.pid)
+    format!("{:>7}  {uses:16}  {copies}{command}", candidate.pid)
 }
 
 pub fn print(candidates: &[Candidate]) -> Result<()> {

@@ -4,7 +4,7 @@
 //! follow its own. No Python code runs, and nothing is written to the interpreter. A stack is sent
 //! once, and after that only its key. The collector finds the names.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -14,8 +14,8 @@ use tracer_common::sidecar::Header;
 use tracer_common::sidecar::ops::{MODULE_FRAME, NO_STACK, PIECE_WORDS, kind};
 use tracer_common::stacks::{MODULE_CALL, PythonLayout, fingerprint};
 
-use super::libtorch::Torch;
-use super::sink::{self, Thread};
+use crate::image;
+use crate::sink::{self, Thread};
 
 /// More than a record holds, so that a stack which is cut short says so.
 const MAX_FRAMES: usize = PIECE_WORDS / 2;
@@ -36,8 +36,8 @@ static MODULE_CODE: AtomicU64 = AtomicU64::new(0);
 static SENT: [AtomicU64; 1 << 15] = [const { AtomicU64::new(0) }; 1 << 15];
 
 /// Switches stacks on or off, as far as the collector has said how to read them. To be repeated.
-pub fn arrange(torch: &Torch, header: &Header, is_wanted: bool) {
-    let known = |layout| PYTHON.get_or_init(|| Python::find(torch, layout)).as_ref();
+pub fn arrange(header: &Header, is_wanted: bool) {
+    let known = |layout| PYTHON.get_or_init(|| Python::find(layout)).as_ref();
     let epoch = header.stacks_epoch.load(Acquire) << 32 | u64::from(sink::generation());
     let python = header.python().filter(|_| is_wanted).and_then(known);
     SEED.store(python.map_or(0, |_| epoch), Release);
@@ -81,8 +81,8 @@ fn current(thread: &Thread) -> Option<(&'static Python, u64, u64)> {
 }
 
 impl Python {
-    fn find(torch: &Torch, layout: PythonLayout) -> Option<Self> {
-        let address = |name: &CStr| Some(torch.library.binding(name)).filter(|&it| it != 0);
+    fn find(layout: PythonLayout) -> Option<Self> {
+        let address = image::global;
         // After an `exec`, the layout may be another Python's.
         address(c"_PyRuntime").filter(|&it| it as u64 == layout.runtime)?;
         let own_state = address(c"PyGILState_GetThisThreadState")?;

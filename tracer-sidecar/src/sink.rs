@@ -75,7 +75,7 @@ impl Drop for Mapping {
 }
 
 /// `pool` must stay mapped for good.
-pub(super) fn open(pool: *mut Pool, uses_cycles: bool) {
+pub fn open(pool: *mut Pool, uses_cycles: bool) {
     HOME.store(pool, Relaxed);
     USES_CYCLES.store(uses_cycles, Relaxed);
     GENERATION.store(GENERATION.load(Relaxed).wrapping_add(2) | 1, Release);
@@ -108,6 +108,8 @@ pub struct Thread {
     /// How many recorded calls it is in, and the Python frame that made the outermost.
     pub depth: Cell<u32>,
     pub outer_frame: Cell<u64>,
+    /// It is in a jitted function, so any other that it calls is only being traced.
+    pub is_in_jit: Cell<bool>,
 }
 
 thread_local! {
@@ -122,6 +124,7 @@ thread_local! {
             is_evaluating: Cell::new(false),
             depth: Cell::new(0),
             outer_frame: Cell::new(0),
+            is_in_jit: Cell::new(false),
         }
     };
 }
@@ -154,7 +157,7 @@ impl Thread {
         }
     }
 
-    /// Comes right after the start of a call, with what [`super::stacks::key`] gave before it.
+    /// Comes right after the start of a call, with what [`crate::stacks::key`] gave before it.
     #[inline(always)]
     pub fn descend(&self, stack: u64) {
         self.depth.set(self.depth.get().wrapping_add(1));
@@ -192,11 +195,21 @@ impl Thread {
     /// Writes a record that is a word and a name.
     #[inline]
     pub fn named(&self, kind: u8, word: u64, name: &[u8]) -> bool {
+        self.named_after(kind, [word], name)
+    }
+
+    #[inline]
+    pub fn named_after<const WORDS: usize>(
+        &self,
+        kind: u8,
+        body: [u64; WORDS],
+        name: &[u8],
+    ) -> bool {
         let (whole, rest) = name[..name.len().min(MAX_NAME_BYTES)].as_chunks();
         let last = (rest.iter()).rfold(0, |word, &byte| word << 8 | u64::from(byte));
         let text = whole.iter().map(|&word| u64::from_le_bytes(word));
-        let words = 1 + whole.len() + usize::from(!rest.is_empty());
-        self.begin(kind, words, iter::once(word).chain(text).chain([last]))
+        let words = WORDS + whole.len() + usize::from(!rest.is_empty());
+        self.begin(kind, words, body.into_iter().chain(text).chain([last]))
     }
 
     /// Sends the inputs of the span that has just begun: `count` words, which `encode` puts.
