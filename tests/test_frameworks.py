@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from statistics import median
 
 import pytest
 from harness import job as torch_job
@@ -91,7 +90,8 @@ def test_steps_and_operators_agree_with_the_jobs_own(running, trace):
     within = f"start_ns BETWEEN {starts[0]} AND {starts[40]}"
     ours = trace.column(f"SELECT dur_ns FROM ops WHERE name = '{name}' AND {within}")
     assert len(ours) / 40 == pytest.approx(len(theirs[name]) / 60, rel=0.35)
-    assert 1 / 3 < median(ours) / median(theirs[name]) < 3
+    # The quickest call is the one that other tests have disturbed least.
+    assert 1 / 2 < min(ours) / min(theirs[name]) < 2
 
 
 @on("jax", "old-jax", "tensorflow", "old-keras")
@@ -148,7 +148,7 @@ def test_traceme_is_emptied_for_a_stopped_tracer_and_off_without_one(running, tr
         os.kill(capture.pid, signal.SIGSTOP)
         before = resident_mb()
         running.ask("steps", 1000)
-        assert resident_mb() - before < 15
+        assert resident_mb() - before < 8
         assert [running.ask("trace_level", it) for it in (False, True)] == [2, -1]
     wait_until(lambda: running.ask("trace_level") == -1, "TraceMe is off")
 

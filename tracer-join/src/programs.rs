@@ -36,7 +36,10 @@ pub fn is_delegating(span: &str) -> bool {
     framework_of(span).is_some() || ["np.asarray(jax.Array)", "BlockHostUntilReady"].contains(&span)
 }
 
-/// Whether a span waits for a batch, from a DataLoader or from `tf.data`.
+/// Whether a span waits for a batch, from a DataLoader or from `tf.data`, whose pipeline is
+/// built anew for each epoch.
 pub fn is_fetch(span: &str) -> bool {
-    span.starts_with("enumerate(DataLoader)") || span.starts_with("IteratorGetNext")
+    span.starts_with("enumerate(DataLoader)")
+        || span.starts_with("IteratorGetNext")
+        || span == "MakeIterator"
 }

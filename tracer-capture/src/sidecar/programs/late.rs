@@ -69,7 +69,9 @@ impl Merger {
             return read_ns;
         }
         let mut latest_ns = self.events.back().map_or(self.passed_ns, |it| it.0);
-        self.events.extend(events.drain(..).map(|observed| {
+        // A late span may need a stack that was described after its start.
+        let waiting = events.extract_if(.., |it| !matches!(it, Observed::Stack { .. }));
+        self.events.extend(waiting.map(|observed| {
             if let Observed::Event(event) | Observed::Backward(event) = observed {
                 latest_ns = event.time_ns();
             }
