@@ -3,7 +3,9 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use rustc_hash::FxHashMap;
 use tracer_store::StepRow;
+use tracer_store::rows::StepPhase;
 
 use crate::time::SECOND;
 
@@ -43,8 +45,12 @@ pub struct Incident {
 
 #[derive(Default)]
 pub struct Flight {
-    durations: VecDeque<i64>,
-    /// The latest that has been judged.
+    /// A server that has finished its requests only waits for more, and has not hung.
+    pub is_in_request: bool,
+    /// A prefill is no slow decode, so each phase has its own.
+    durations: FxHashMap<Option<StepPhase>, VecDeque<i64>>,
+    /// How many steps have been judged, and the latest of them.
+    judged: u64,
     last: Option<StepRow>,
     /// How many rows the job had made when that last changed, and the time.
     activity: (u64, i64),
@@ -55,29 +61,34 @@ pub struct Flight {
 }
 
 impl Flight {
-    /// `steps` are the latest, and may have been seen before. `rows` counts all that the job did.
-    pub fn watch(&mut self, steps: &VecDeque<StepRow>, rows: u64, now_ns: i64) {
-        let seen = |it: &StepRow| self.last.is_some_and(|last| it.start_ns <= last.start_ns);
-        let mut limit_ns = None;
-        for step in steps.range(steps.partition_point(seen)..) {
+    /// `steps` are the latest of `count`, and may have been seen before. `rows` counts all that the
+    /// job did.
+    pub fn watch(&mut self, steps: &VecDeque<StepRow>, [count, rows]: [u64; 2], now_ns: i64) {
+        let new = count.saturating_sub(std::mem::replace(&mut self.judged, count));
+        let mut limits = FxHashMap::<_, Option<i64>>::default();
+        for step in steps.range(steps.len().saturating_sub(new as usize)..) {
             // A limit serves for a while, as steps may come by the thousand.
+            let limit_ns = limits.entry(step.phase).or_default();
             if limit_ns.is_none() || step.step.is_multiple_of(64) {
-                limit_ns = self.usual().map(|it| it.1);
+                *limit_ns = self.usual(step.phase).map(|it| it.1);
             }
             if limit_ns.is_some_and(|it| step.dur_ns > it) {
                 self.slow(step);
             }
-            if self.durations.len() == HISTORY {
-                self.durations.pop_front();
+            let durations = self.durations.entry(step.phase).or_default();
+            if durations.len() == HISTORY {
+                durations.pop_front();
             }
-            self.durations.push_back(step.dur_ns);
+            durations.push_back(step.dur_ns);
             (self.last, self.has_hung) = (Some(*step), false);
         }
         if rows != self.activity.0 {
             self.activity = (rows, now_ns);
         }
-        let (since_ns, usual_ns) = (self.activity.1, self.usual().map_or(0, |it| it.0));
-        if let Some(last) = self.last.filter(|_| !self.has_hung)
+        let usual = self.last.and_then(|it| self.usual(it.phase));
+        let (since_ns, usual_ns) = (self.activity.1, usual.map_or(0, |it| it.0));
+        let is_at_work = |it: &StepRow| it.tid.is_none() || self.is_in_request;
+        if let Some(last) = self.last.filter(|it| !self.has_hung && is_at_work(it))
             && now_ns - since_ns >= HANG_NS.max(10 * usual_ns)
         {
             self.has_hung = true;
@@ -117,7 +128,8 @@ impl Flight {
     }
 
     fn latest_steps_ns(&self) -> i64 {
-        self.durations.iter().rev().take(LEAD_STEPS).sum()
+        let durations = self.last.and_then(|it| self.durations.get(&it.phase));
+        durations.map_or(0, |it| it.iter().rev().take(LEAD_STEPS).sum())
     }
 
     fn lead_ns(&self) -> i64 {
@@ -125,8 +137,8 @@ impl Flight {
     }
 
     /// The median step, and the time from which one is slow.
-    fn usual(&self) -> Option<(i64, i64)> {
-        let mut sorted = Vec::from(self.durations.clone());
+    fn usual(&self, phase: Option<StepPhase>) -> Option<(i64, i64)> {
+        let mut sorted = Vec::from(self.durations.get(&phase)?.clone());
         sorted.sort_unstable();
         let [low, median, high] = [1, 2, 3].map(|it| sorted.get(it * sorted.len() / 4).copied());
         let (median, spread) = (median?, high? - low?);
@@ -187,12 +199,15 @@ mod tests {
                 phase: None,
             }
         });
-        let steps: Vec<_> = steps.collect();
+        incidents_of(&Vec::from_iter(steps), end_ns)
+    }
+
+    fn incidents_of(steps: &[StepRow], end_ns: i64) -> Vec<Incident> {
         let (mut flight, mut found) = (Flight::default(), Vec::new());
         for now_ns in (0..end_ns).step_by(2 * SECOND as usize) {
             let ended = steps.iter().filter(|it| it.start_ns + it.dur_ns <= now_ns);
             let ended: VecDeque<_> = ended.copied().collect();
-            flight.watch(&ended, ended.len() as u64, now_ns);
+            flight.watch(&ended, [ended.len() as u64; 2], now_ns);
             found.extend(flight.take_due(now_ns));
         }
         found
@@ -236,6 +251,30 @@ mod tests {
                 (0..60).map(|step| step_ns + i64::from(step / 3 == 9) * step_ns * 2 / 5);
             assert_eq!(incidents(durations, 60 * step_ns + 6 * SECOND), []);
         }
+    }
+
+    #[test]
+    fn a_prefill_is_no_slow_decode_and_a_server_that_waits_has_not_hung() {
+        let step = |step: u32| {
+            let (phase, dur_ms) = match step {
+                _ if step.is_multiple_of(20) => (StepPhase::Prefill, 90),
+                333 => (StepPhase::Decode, 60),
+                _ => (StepPhase::Decode, 5),
+            };
+            StepRow {
+                step,
+                start_ns: i64::from(step) * 100 * MS,
+                dur_ns: dur_ms * MS,
+                probed: true,
+                source: StepSource::Function,
+                microbatches: None,
+                tid: Some(tracer_store::event::Tid(1)),
+                phase: Some(phase),
+            }
+        };
+        let found = incidents_of(&Vec::from_iter((0..400).map(step)), 100 * SECOND);
+        let triggers = Vec::from_iter(found.iter().map(|it| it.trigger));
+        assert_eq!(triggers, [Trigger::SlowStep(333)]);
     }
 
     #[test]

@@ -24,10 +24,12 @@ const STANDARD: &str = "_collections_abc abc asyncio collections concurrent cont
     random re runpy selectors socket subprocess threading typing warnings weakref";
 const PACKAGES: &str = "PIL datasets numpy pandas scipy tokenizers torchvision tqdm";
 /// They run the job's loop or fetch its data, so the user's line that started them says little.
-const LOOPS: [&str; 4] = [
+const LOOPS: [&str; 6] = [
     "transformers/trainer",
     "lightning/pytorch/",
     "pytorch_lightning/",
+    "vllm/v1/",
+    "sglang/srt/",
     "torch/utils/data/_utils/fetch.py",
 ];
 

@@ -10,12 +10,14 @@ use tracer_store::coverage::Coverage;
 use tracer_store::event::{Device, Execution, NameId, SpanKind, Tid};
 use tracer_store::names::Names;
 use tracer_store::rows::{
-    CallRow, CollectiveRow, CopyRow, KernelRow, MemoryRow, OpRow, Serial, Sink, StepRow, SystemRow,
+    CallRow, CollectiveRow, CopyRow, KernelRow, MemoryRow, OpRow, Serial, Sink, StepPhase, StepRow,
+    SystemRow,
 };
+use tracer_store::sites::Site;
 use tracer_store::system::{Counter, SystemEvent};
 use tracer_store::writer::Progress;
 
-use crate::idle::{self, Cause, Gaps, Host, HostLog, Launch};
+use crate::idle::{self, Cause, Gaps, Host, HostLog, Launch, PauseLog, Pauses, Request};
 use crate::intervals::{Span, Union, length_within};
 
 const WINDOW_NS: i64 = 3_000_000_000;
@@ -32,6 +34,8 @@ pub struct Glance {
     pub window: Span,
     /// The mean of the steps that ended in it, or else the last step.
     pub step_ns: Option<f64>,
+    /// Set if the steps are a server's requests.
+    pub requests: Option<Requests>,
     /// From the end of the last step to the end of the window.
     pub since_step_ns: Option<i64>,
     /// How long ago the window ended.
@@ -46,6 +50,15 @@ pub struct Glance {
     pub notes: Vec<String>,
     /// The mean of each counter, by device and name.
     pub counters: BTreeMap<(Option<u32>, &'static str), f64>,
+}
+
+/// Those that ended in the window.
+#[derive(Clone, Debug, Default)]
+pub struct Requests {
+    /// For each phase that has any, how many and their total time.
+    pub phases: Vec<(Option<StepPhase>, u64, i64)>,
+    /// Whether the window ends in one.
+    pub is_busy: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -66,6 +79,7 @@ pub struct KernelTotal {
 struct Work {
     execution: Execution,
     call: Option<Serial>,
+    step: Option<u32>,
     /// Of a kernel.
     name: Option<NameId>,
     blocks: Option<bool>,
@@ -84,6 +98,9 @@ pub(crate) struct Live {
     device_names: FxHashMap<u32, String>,
     used_devices: Vec<u32>,
     latest_work_ns: i64,
+    /// When the latest operator of any step began.
+    latest_in_step_ns: i64,
+    polls: bool,
     /// Rows before this have been dropped.
     kept_from_ns: i64,
 }
@@ -91,6 +108,10 @@ pub(crate) struct Live {
 impl Live {
     pub fn device(&mut self, device: Device) {
         self.device_names.insert(device.id, device.name);
+    }
+
+    pub fn site(&mut self, site: &Site) {
+        self.polls |= site.stack.as_deref().is_some_and(idle::polls);
     }
 
     /// `None` until there is something to show. Nothing before `settled_ns` is still held back.
@@ -107,12 +128,14 @@ impl Live {
         let mut notes: Vec<_> = coverage.rows().into_iter().flat_map(|it| it.note).collect();
         notes.sort();
         notes.dedup();
+        let requests = self.requests();
         Some(Glance {
+            requests: self.served(&requests, &window),
             step_ns: self.step_ns(&window),
             since_step_ns: (self.steps.back()).map(|it| window.end - it.start_ns - it.dur_ns),
             age_ns: now_ns - window.end,
             steps: self.progress.steps,
-            places: self.places(coverage, &window),
+            places: self.places(coverage, &window, &self.pauses(requests, coverage, &window)),
             kernels: self.kernels(&window),
             counters: self.counters(&window),
             lost: self.progress.lost,
@@ -139,7 +162,8 @@ impl Live {
         while self.calls.len() > MAX_ROWS || self.calls.front().is_some_and(|it| !is_needed(it)) {
             self.calls.pop_front();
         }
-        while self.steps.get(1).is_some_and(|it| it.start_ns < from_ns) {
+        let is_over = |it: &StepRow| it.start_ns + it.tid.map_or(0, |_| it.dur_ns) < from_ns;
+        while self.steps.get(1).is_some_and(is_over) {
             self.steps.pop_front();
         }
         self.kept_from_ns = from_ns;
@@ -154,7 +178,91 @@ impl Live {
         }
     }
 
-    fn places(&self, coverage: &Coverage, window: &Span) -> BTreeMap<Option<u32>, Place> {
+    /// Each until its last work on the device has ended.
+    fn requests(&self) -> Vec<Request> {
+        let mut done = FxHashMap::<_, i64>::default();
+        for it in &self.work {
+            let ns = done.entry(it.step).or_default();
+            *ns = it.execution.end_ns.max(*ns);
+        }
+        let mut threads = FxHashMap::<_, i64>::default();
+        let requests = self.steps.iter().filter_map(|it| {
+            let free_ns = threads.entry(it.tid?).or_default();
+            let end_ns = done.get(&Some(it.step)).copied().unwrap_or(0);
+            let end_ns = end_ns.max(it.start_ns + it.dur_ns);
+            let start_ns = it.start_ns.max(std::mem::replace(free_ns, end_ns));
+            Some(Request {
+                step: it.step.into(),
+                tid: it.tid?.0.into(),
+                phase: it.phase,
+                times: start_ns.min(end_ns)..end_ns,
+            })
+        });
+        requests.collect()
+    }
+
+    /// Whether a request has begun after the last of `requests`.
+    fn is_busy(&self, requests: &[Request]) -> bool {
+        requests
+            .iter()
+            .all(|it| it.times.end < self.latest_in_step_ns)
+    }
+
+    fn served(&self, requests: &[Request], window: &Span) -> Option<Requests> {
+        use StepPhase::*;
+        let phases = [Some(Prefill), Some(Mixed), Some(Decode), None].map(|phase| {
+            let own = requests.iter().filter(|it| it.phase == phase);
+            let ended = own.filter(|it| window.contains(&it.times.end));
+            let total_ns = ended.clone().map(|it| it.times.end - it.times.start).sum();
+            (phase, ended.count() as u64, total_ns)
+        });
+        (!requests.is_empty()).then(|| Requests {
+            phases: phases.into_iter().filter(|it| it.1 > 0).collect(),
+            is_busy: self.is_busy(requests),
+        })
+    }
+
+    fn pauses(&self, mut requests: Vec<Request>, coverage: &Coverage, window: &Span) -> Pauses {
+        let Some(last) = requests.last() else {
+            return Pauses::default();
+        };
+        // The pause in which the window ends has no step to end it yet.
+        if !self.is_busy(&requests) {
+            requests.push(Request {
+                times: window.end..window.end,
+                phase: None,
+                ..last.clone()
+            });
+        }
+        let ever = 0..i64::MAX;
+        let mut log = PauseLog::new(&requests, &[ever], self.polls);
+        for (tid, kind, name, times) in &self.spans {
+            log.span(tid.0.into(), *kind, self.names.get(*name), times.clone());
+        }
+        for it in &self.calls {
+            log.work(
+                it.tid.0.into(),
+                it.start_ns..it.start_ns + it.dur_ns.unwrap_or(0),
+            );
+        }
+        for event in &self.system {
+            match event {
+                SystemEvent::State(it) => {
+                    log.state(it.thread.tid.0.into(), it.state, it.times.clone())
+                }
+                SystemEvent::Stall(it) => log.work(it.thread.tid.0.into(), it.times.clone()),
+                SystemEvent::Stay(_) | SystemEvent::Sample(_) | SystemEvent::Counter(_) => {}
+            }
+        }
+        log.finish(coverage.intervals(Source::ThreadStates))
+    }
+
+    fn places(
+        &self,
+        coverage: &Coverage,
+        window: &Span,
+        pauses: &Pauses,
+    ) -> BTreeMap<Option<u32>, Place> {
         let (host, launches) = self.host(coverage);
         let mut places = BTreeMap::new();
         let mut work: Vec<_> = self.work.iter().collect();
@@ -166,7 +274,7 @@ impl Live {
         let watched = watched.finish();
         for &device in &self.used_devices {
             let mut causes = BTreeMap::new();
-            let out = &mut |span: Span, it| *causes.entry(it).or_default() += span.end - span.start;
+            let out = &mut |span: Span, cause: Cause| tally(&mut causes, pauses, span, cause);
             let mut gaps = Gaps::new(&host, &watched, window.start);
             for it in work.iter().filter(|it| it.execution.device == device) {
                 let launch = it.call.and_then(|call| launches.get(&call).copied());
@@ -187,7 +295,7 @@ impl Live {
             let place = places.entry(None).or_insert_with(Place::default);
             place.watched_ns = window.end - window.start;
             host.split(thread, window.clone(), &mut |span, cause| {
-                *place.causes.entry(cause).or_default() += span.end - span.start;
+                tally(&mut place.causes, pauses, span, cause);
             });
         }
         places
@@ -281,6 +389,12 @@ impl Live {
     }
 }
 
+fn tally(causes: &mut BTreeMap<Cause, i64>, pauses: &Pauses, span: Span, cause: Cause) {
+    pauses.split(span, cause, &mut |span, cause| {
+        *causes.entry(cause).or_default() += span.end - span.start;
+    });
+}
+
 /// Drops the first rows that ended before `from_ns`, which moves on if there are still too many.
 fn trim<T>(rows: &mut VecDeque<T>, from_ns: &mut i64, end_ns: impl Fn(&T) -> i64) {
     while let Some(end_ns) = rows.front().map(&end_ns)
@@ -294,6 +408,9 @@ fn trim<T>(rows: &mut VecDeque<T>, from_ns: &mut i64, end_ns: impl Fn(&T) -> i64
 impl Sink for Live {
     fn op(&mut self, row: OpRow) {
         self.progress.ops += 1;
+        if row.step.is_some() {
+            self.latest_in_step_ns = self.latest_in_step_ns.max(row.start_ns);
+        }
         let times = row.start_ns..row.start_ns + row.dur_ns.unwrap_or(0);
         self.spans.push_back((row.tid, row.kind, row.name, times));
     }
@@ -308,6 +425,7 @@ impl Sink for Live {
         self.add_work(Work {
             execution: row.kernel.execution,
             call: row.attribution.call,
+            step: row.attribution.step,
             name: Some(row.kernel.name),
             blocks: None,
         });
@@ -317,6 +435,7 @@ impl Sink for Live {
         self.add_work(Work {
             execution: row.transfer.execution,
             call: row.attribution.call,
+            step: row.attribution.step,
             name: None,
             blocks: idle::copy_blocks(row.transfer.kind, row.transfer.pageable),
         });

@@ -108,6 +108,14 @@ impl Recorder {
         }
     }
 
+    /// When each of the latest steps began.
+    pub fn starts(&self) -> Anchors {
+        match &self.outlet {
+            Outlet::Files(writer) => writer.starts.clone(),
+            Outlet::Live(_) => Anchors::default(),
+        }
+    }
+
     /// Keeps rows off the disk for as long as the process may turn out to be of no interest.
     pub fn set_tentative(&mut self, is_tentative: bool) {
         self.is_tentative = is_tentative;
@@ -211,7 +219,10 @@ impl Recorder {
     pub fn site(&mut self, site: Site) -> Option<SiteId> {
         match &mut self.outlet {
             Outlet::Files(writer) => writer.site(site),
-            Outlet::Live(_) => None,
+            Outlet::Live(live) => {
+                live.site(&site);
+                None
+            }
         }
     }
 
@@ -331,6 +342,7 @@ impl Recorder {
             self.rolled_ns = Some(host_watermark_ns);
             let (join, inference) = (&self.join, &self.inference);
             if let Some(flight) = &mut self.flight {
+                flight.is_in_request = join.has_open_step();
                 watch(flight, writer, host_watermark_ns);
             }
             writer.roll_and_draft(&join.coverage, |drafts| {
@@ -418,7 +430,11 @@ fn watch(flight: &mut Flight, writer: &mut Writer, now_ns: i64) {
         steps,
         ..
     } = writer.progress();
-    flight.watch(writer.latest_steps(), ops + kernels + steps, now_ns);
+    flight.watch(
+        writer.latest_steps(),
+        [steps, ops + kernels + steps],
+        now_ns,
+    );
     writer.hold_from(flight.needs_from_ns());
 }
 

@@ -7,7 +7,7 @@
 CREATE VIEW stragglers AS
 WITH spent AS (
     SELECT rank, CASE WHEN detail = 'asleep' THEN detail ELSE cause END AS doing, total_ns AS ns
-    FROM cause_totals
+    FROM cause_totals WHERE cause <> 'waiting'
     UNION ALL
     SELECT rank, part, CASE part WHEN 'compute' THEN compute_ns WHEN 'copies' THEN exposed_memory_ns
                                  ELSE exposed_communication_ns END

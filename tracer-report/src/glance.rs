@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use tracer_join::live::{Glance, Place};
+use tracer_join::live::{Glance, Place, Requests};
 use tracer_query::text::{count, duration, metric, printable, share, shorten};
+use tracer_store::rows::Label;
 
 use crate::verdict::causes::remedy;
 
@@ -82,6 +83,9 @@ impl GlancePage {
 }
 
 fn steps(glance: &Glance, untraced_ns: Option<i64>) -> String {
+    if let Some(requests) = &glance.requests {
+        return served(glance, requests);
+    }
     let Some(ns) = glance.step_ns else {
         return "none seen".to_owned();
     };
@@ -96,6 +100,24 @@ fn steps(glance: &Glance, untraced_ns: Option<i64>) -> String {
         duration(ns),
         untraced.unwrap_or_default()
     )
+}
+
+fn served(glance: &Glance, requests: &Requests) -> String {
+    let seconds = (glance.window.end - glance.window.start) as f64 / 1e9;
+    let phases = requests.phases.iter().map(|&(phase, steps, total_ns)| {
+        format!(
+            "{}{:.2} a second, {} each",
+            phase.map_or(String::new(), |it| format!("{} ", it.text())),
+            steps as f64 / seconds,
+            duration(total_ns as f64 / steps as f64)
+        )
+    });
+    let since = duration(glance.since_step_ns.unwrap_or(0).max(0) as f64);
+    match (requests.phases.is_empty(), requests.is_busy) {
+        (true, true) => format!("none has ended for {since}, and one is under way"),
+        (true, false) => format!("none for {since}: the server waits for work"),
+        (false, _) => Vec::from_iter(phases).join("; "),
+    }
 }
 
 fn cpu(glance: &Glance) -> String {

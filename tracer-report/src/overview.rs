@@ -163,7 +163,9 @@ impl Report {
         };
         let segments = match self.device.is_some() || host.sync_ns.or(host.calls_ns).is_some() {
             true => host.segments(1.0 / parts as f64),
-            false => self.cpu_segments(host.covered_ns as f64 / parts as f64),
+            false => {
+                self.cpu_segments(host.covered_ns as f64 / parts as f64 + self.mean_between_ns())
+            }
         };
         Some(Split {
             title: format!("Host time {period}"),
@@ -179,6 +181,11 @@ impl Report {
         let mut times = [0.0; HOST_PARTS.len()];
         for (label, share) in self.cpu_shares() {
             let known = ["host_ops", "", "communication", "dataloader", "python"];
+            let label = if label == "between_steps" {
+                "python"
+            } else {
+                &label
+            };
             times[known.iter().position(|it| *it == label).unwrap_or(1)] += share * whole_ns;
         }
         segments(parts, times.map(Some))

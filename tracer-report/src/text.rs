@@ -15,6 +15,8 @@ use crate::verdict::{Inspection, Verdict};
 
 const BAR_COLUMNS: usize = 40;
 const MOST_ROWS: usize = 8;
+/// Prefill and decode on eight ranks.
+pub(crate) const MOST_PHASES: usize = 16;
 const FEW_ROWS: usize = 3;
 const LEAST_ROOM: usize = 12;
 
@@ -27,6 +29,7 @@ impl Display for Text<'_> {
         let verdict = Verdict::of(report);
         page.verdict(&verdict)?;
         page.table(&report.what_if_table(), usize::MAX)?;
+        page.table(&report.serving_table(), MOST_PHASES)?;
         let measured = report.kernel_limits.iter().flat_map(|it| &it.kernels);
         let mut measured = measured.filter(|it| it.metrics.is_some());
         if let Some(kernel) = &verdict.hottest_kernel

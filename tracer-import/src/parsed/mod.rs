@@ -6,6 +6,7 @@ mod exported;
 mod extent;
 mod process;
 mod records;
+mod server_steps;
 mod shapes;
 mod sorter;
 
@@ -13,9 +14,10 @@ use std::collections::btree_map::Entry;
 use std::path::Path;
 
 use anyhow::Result;
-use tracer_store::event::UNKNOWN;
+use tracer_store::event::{NameId, SpanKind, Tid, UNKNOWN};
 use tracer_store::losses::Loss;
 use tracer_store::names::Names;
+use tracer_store::rows::Status;
 
 pub use self::clock::{Clock, EPOCH_LIKE_NS};
 pub use self::empty_steps::UsualStep;
@@ -26,6 +28,7 @@ pub use self::records::{
     Activity, Geometry, Host, Memory, NO_ID, NO_TIMES, Placement, Slot, Task, Thread, Work, label,
     site_number,
 };
+use self::server_steps::ServerStep;
 pub use self::shapes::{Arguments, Flops, Shapes};
 pub use self::sorter::{Merge, Record, Sorted, Sorter};
 use crate::flaws::Flaws;
@@ -121,7 +124,27 @@ impl Parsed {
             return Ok(());
         };
         process.note(&host);
+        if matches!(
+            host.activity(),
+            Activity::Span(SpanKind::Annotation, Status::Ok)
+        ) {
+            self.note_server_step(&host);
+        }
         self.hosts.push(host)
+    }
+
+    /// They take the place of the profiler's own steps, which run from start to start.
+    fn note_server_step(&mut self, host: &Host) {
+        let phase = server_steps::phase_of(self.names.get(NameId(host.name)));
+        let process = self.process(host.thread.slot);
+        if let Some(phase) = phase.filter(|_| process.capture.is_none()) {
+            process.steps.clear();
+            process.server_steps.push(ServerStep {
+                tid: Tid(host.thread.index),
+                times: host.start_ns..host.end_ns,
+                phase,
+            });
+        }
     }
 
     pub fn add_memory(&mut self, memory: Memory) -> Result<()> {
@@ -146,6 +169,9 @@ impl Parsed {
         let Some(process) = self.admit(slot, start_ns, end_ns) else {
             return;
         };
+        if !process.server_steps.is_empty() {
+            return;
+        }
         match process.steps.entry(step) {
             Entry::Vacant(new) => drop(new.insert(start_ns..end_ns)),
             Entry::Occupied(mut known) => {

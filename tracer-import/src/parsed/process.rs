@@ -5,12 +5,13 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 use tracer_store::Source;
-use tracer_store::event::{CallClass, Device, SpanKind, UNKNOWN};
+use tracer_store::event::{CallClass, Device, SpanKind, Tid, UNKNOWN};
 use tracer_store::losses::Losses;
 
 use super::empty_steps::OpStarts;
 use super::extent::Extent;
 use super::records::{Activity, Host, NO_ID};
+use super::server_steps::ServerStep;
 
 #[derive(Default)]
 pub struct Process {
@@ -22,6 +23,8 @@ pub struct Process {
     pub devices: Vec<Device>,
     /// When each numbered step ran.
     pub steps: BTreeMap<u32, Range<i64>>,
+    /// In place of those, where a server marks its own.
+    pub server_steps: Vec<ServerStep>,
     /// The same on a device that marks them itself, and whose work has no launches.
     pub device_steps: BTreeMap<u32, Extent>,
     /// Only systrace's own export has this.
@@ -93,6 +96,15 @@ impl Process {
             })
         });
         used.collect()
+    }
+
+    /// For each thread id, the thread that has most events under it. A row that names no pid has
+    /// made a thread of its own.
+    pub fn busiest_threads(&self) -> FxHashMap<i64, Tid> {
+        let mut places = Vec::from_iter(0..self.thread_ids.len());
+        places.sort_by_key(|&it| self.thread_pids[it].1);
+        let thread = |it: usize| (self.thread_ids[it], Tid(it as u32));
+        places.into_iter().map(thread).collect()
     }
 
     /// Files put a few events under made-up pids, so the busiest thread decides.

@@ -8,7 +8,9 @@ use rustc_hash::FxHashMap;
 use tracer_join::is_interval;
 use tracer_store::collectives::Detail;
 use tracer_store::names::Names;
-use tracer_store::rows::{CollectiveRow, Label, NamedSink, Serial, Sink, StepSource, SystemRow};
+use tracer_store::rows::{
+    CollectiveRow, Label, NamedSink, Serial, Sink, StepPhase, StepSource, SystemRow,
+};
 use tracer_store::sites::{Site, SiteId};
 use tracer_store::system::{Counter, Sample, Stall, Stay, SystemEvent, Thread, ThreadState};
 use tracer_store::writer::Writer;
@@ -21,6 +23,9 @@ pub struct StepFacts {
     pub probed: bool,
     pub source: StepSource,
     pub microbatches: Option<u64>,
+    /// As the job saw it.
+    pub tid: Option<i64>,
+    pub phase: Option<StepPhase>,
 }
 
 /// The rows that the join has to see. The others go straight to the writer.
@@ -49,6 +54,8 @@ impl Restored {
                     probed: row.number::<u8>("probed")? != 0,
                     source: row.label("source")?,
                     microbatches: row.number("microbatches"),
+                    tid: row.number("tid"),
+                    phase: row.label("phase"),
                 };
                 self.steps.insert(row.number("step")?, facts);
             }

@@ -18,9 +18,13 @@ pub fn marked_steps(
     clock: Clock,
     invalid: &mut u64,
 ) -> Option<Timetable> {
+    if !process.server_steps.is_empty() {
+        return Some(server_steps(process, clock));
+    }
     if process.steps.is_empty() && process.capture.is_none() {
         return None;
     }
+    let threads = process.busiest_threads();
     let whole = process.steps.iter().filter_map(|(&step, times)| {
         let (start_ns, end_ns) = clock.times(times.start, times.end)?;
         let facts = facts.get(&step);
@@ -31,8 +35,8 @@ pub fn marked_steps(
             probed: facts.map_or(process.has_spans, |it| it.probed),
             source: facts.map_or(StepSource::Profiler, |it| it.source),
             microbatches: facts.and_then(|it| it.microbatches),
-            tid: None,
-            phase: None,
+            tid: facts.and_then(|it| threads.get(&it.tid?).copied()),
+            phase: facts.and_then(|it| it.phase),
         })
     });
     let mut whole: Vec<_> = whole.collect();
@@ -54,6 +58,29 @@ pub fn marked_steps(
         Some((first_ns..last_ns + 1, step))
     });
     Some(Timetable::new(whole, partial.collect()))
+}
+
+/// Those whose times are invalid are counted with the other spans.
+fn server_steps(process: &Process, clock: Clock) -> Timetable {
+    let timed = process.server_steps.iter();
+    let mut timed = Vec::from_iter(
+        timed.filter_map(|it| Some((clock.times(it.times.start, it.times.end)?, it))),
+    );
+    timed.sort_by_key(|it| it.0);
+    let rows = timed
+        .into_iter()
+        .zip(0..)
+        .map(|(((start_ns, end_ns), it), step)| StepRow {
+            step,
+            start_ns,
+            dur_ns: end_ns - start_ns,
+            probed: true,
+            source: StepSource::Profiler,
+            microbatches: None,
+            tid: Some(it.tid),
+            phase: it.phase,
+        });
+    Timetable::new(rows.collect(), Vec::new())
 }
 
 /// In the file's time.

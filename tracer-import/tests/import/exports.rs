@@ -53,7 +53,7 @@ pub fn content(trace: &Imported, part: &str) -> Vec<Value> {
         }
         "copies" => &format!("w.kind, bytes, pageable, {WORK}, {OP} FROM copies w {LINKS}"),
         "steps" => "rank, step, start_ns, dur_ns FROM steps",
-        "kinds of step" => "rank, step, probed, source, microbatches FROM steps",
+        "kinds of step" => "rank, step, probed, source, microbatches, tid, phase FROM steps",
         "collectives" => {
             &format!("w.* EXCLUDE (call_id, op_id), c.start_ns, {OP} FROM collectives w {LINKS}")
         }

@@ -22,5 +22,6 @@ mod profilers;
 mod properties;
 mod recorded;
 mod refusals;
+mod servers;
 mod unmarked;
 mod verdicts;

@@ -2,6 +2,8 @@
 
 use std::cell::Cell;
 
+use rustc_hash::FxHashMap;
+
 use super::launchers::Launchers;
 use super::layer::Layer;
 use super::{Cause, ThreadId};
@@ -34,6 +36,7 @@ pub(super) struct Thread {
 
 pub struct Host {
     pub(super) threads: Vec<Thread>,
+    pub(super) ids: FxHashMap<i64, ThreadId>,
     pub(super) launchers: Launchers,
     pub(super) main: Option<ThreadId>,
     /// When a collective ran on the host, on any thread.
@@ -62,6 +65,11 @@ enum Evidence {
 impl Host {
     pub fn main_thread(&self) -> Option<ThreadId> {
         self.main
+    }
+
+    /// The thread that does a step's work: a request's own, or else the main one.
+    pub fn thread_of(&self, tid: Option<i64>) -> Option<ThreadId> {
+        tid.map_or(self.main, |it| self.ids.get(&it).copied())
     }
 
     pub fn tid(&self, thread: ThreadId) -> i64 {

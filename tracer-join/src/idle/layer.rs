@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use crate::intervals::{Span, Union};
 
+#[derive(Default)]
 pub struct Layer {
     spans: Vec<Span>,
     /// The last answer of [`Self::index`].

@@ -180,6 +180,7 @@ impl HostLog {
         Host {
             launchers: Launchers::of(&threads),
             main: main_thread(&threads),
+            ids: self.ids,
             exchanges,
             threads,
             ops_recorded: recorded.into(),

@@ -1,17 +1,20 @@
 //! Why a device is idle: each gap is split among causes by what the launching thread was doing.
 //!
 //! This is pure, and serves a stored trace and a live view alike. Rows of the host go into a
-//! [`HostLog`], and a device's work then goes through [`Gaps`]. `docs/idle.md` gives the rules.
+//! [`HostLog`], and a device's work then goes through [`Gaps`]. A server's [`Pauses`] rename what
+//! lies between its steps. `docs/idle.md` gives the rules.
 
 mod gaps;
 mod host;
 mod launchers;
 mod layer;
 mod log;
+mod pauses;
 
 pub use self::gaps::{Gaps, LATENCY_NS, Launch};
 pub use self::host::Host;
 pub use self::log::{HostLog, ThreadId, call_blocks, copy_blocks, is_slow};
+pub use self::pauses::{Pause, PauseLog, Pauses, Request, polls};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cause {
@@ -34,6 +37,10 @@ pub enum Cause {
     Io,
     Communication,
     Asleep,
+    /// A server works, outside any of its steps.
+    BetweenSteps,
+    /// A server has no work.
+    Waiting,
     /// The next work had been launched.
     Queued,
     /// The next work's launch is not known.
@@ -60,6 +67,8 @@ impl Cause {
             Self::Preempted => ("preempted", None),
             Self::Io => ("io", None),
             Self::Communication => ("communication", None),
+            Self::BetweenSteps => ("between_steps", None),
+            Self::Waiting => ("waiting", None),
             Self::Asleep => ("unknown", Some("asleep")),
             Self::Queued => ("unknown", Some("queued")),
             Self::Unlinked => ("unknown", Some("no launch")),

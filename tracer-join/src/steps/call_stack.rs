@@ -6,7 +6,7 @@ use rustc_hash::FxBuildHasher;
 use tracer_store::rows::StepPhase;
 
 use super::named::FunctionName;
-use super::servers::{self, Known};
+use super::servers::{self, Batch, Known};
 
 #[derive(Clone, Debug, Default)]
 pub struct CallStack {
@@ -30,6 +30,7 @@ pub struct InFunction {
     /// Where in the path a [`Known::TokenLoop`] is.
     pub token_loop: Option<usize>,
     pub phase: Option<StepPhase>,
+    pub batch: Batch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,6 +90,7 @@ pub struct CallStackBuilder<'a> {
     stack: CallStack,
     /// Whether the innermost layer so far is of the class that `step_on` names.
     is_in_class: bool,
+    phase: Option<StepPhase>,
 }
 
 impl<'a> CallStackBuilder<'a> {
@@ -97,6 +99,7 @@ impl<'a> CallStackBuilder<'a> {
             step_on: step_on.map(FunctionName::new),
             stack: CallStack::default(),
             is_in_class: false,
+            phase: None,
         }
     }
 
@@ -108,6 +111,9 @@ impl<'a> CallStackBuilder<'a> {
         };
         if let Some((name, (_, class))) = self.step_on.zip(call.module) {
             self.is_in_class = name.is_of_class(class);
+        }
+        if let Some(Known::Phase(phase)) = known {
+            self.phase.get_or_insert(phase);
         }
         let stack = &mut self.stack;
         if stack.function.is_none() {
@@ -123,9 +129,10 @@ impl<'a> CallStackBuilder<'a> {
                 Some(Known::TokenLoop) => {
                     _ = function.token_loop.get_or_insert(function.path.len())
                 }
-                Some(Known::Phase(phase)) => function.phase = Some(phase),
+                Some(Known::Batch(batch)) => function.batch = function.batch.max(batch),
                 _ => {}
             }
+            function.phase = self.phase;
             function.path.push(Position { code, instruction });
         }
     }
@@ -148,7 +155,7 @@ impl Kind {
             Known::Step => Some(Self::Step),
             Known::Sequel => Some(Self::Sequel),
             Known::Generation => Some(Self::Generation),
-            Known::TokenLoop | Known::Phase(_) => None,
+            Known::TokenLoop | Known::Phase(_) | Known::Batch(_) => None,
         }
     }
 }
@@ -160,6 +167,7 @@ impl InFunction {
             caller,
             path: Vec::new(),
             token_loop: None,
+            batch: Batch::default(),
             phase: None,
         }
     }

@@ -9,7 +9,7 @@ use tracer_store::names::Names;
 use tracer_store::rows::StepPhase;
 
 use super::call_stack::{CallStack, InFunction, Kind, mix};
-use super::servers::{self, Known};
+use super::servers::{self, Batch, Known};
 use crate::frames::{self, MODULE_SPAN};
 
 #[derive(Clone, Copy)]
@@ -29,6 +29,7 @@ struct Frame {
     function: Option<(Kind, i64)>,
     is_in_token_loop: bool,
     phase: Option<StepPhase>,
+    batch: Batch,
 }
 
 #[derive(Default)]
@@ -70,7 +71,10 @@ impl PythonSpans {
                 thread.tokens = thread.tokens.map(|it| it + called);
             }
             Meaning::Function(Some(Known::TokenLoop)) => frame.is_in_token_loop = true,
-            Meaning::Function(Some(Known::Phase(phase))) => frame.phase = Some(phase),
+            Meaning::Function(Some(Known::Phase(phase))) => {
+                frame.phase = frame.phase.or(Some(phase))
+            }
+            Meaning::Function(Some(Known::Batch(batch))) => frame.batch = frame.batch.max(batch),
             Meaning::Function(Some(known)) if outer.function.is_none() => {
                 frame.function = Kind::of(known).map(|kind| (kind, times.start));
                 (frame.model, thread.tokens) = (None, None);
@@ -97,7 +101,11 @@ impl PythonSpans {
                 _ => (kind, 0, frame.phase),
             };
             let call = InFunction::new(kind, mix(since_ns, turn));
-            Some(InFunction { phase, ..call })
+            Some(InFunction {
+                phase,
+                batch: frame.batch,
+                ..call
+            })
         });
         Some(Arc::new(CallStack {
             id: frame.id,

@@ -116,6 +116,11 @@ impl Steps {
         self.forced_ns
     }
 
+    /// Whether a step has begun and not ended. A server that only waits has none.
+    pub fn has_open_step(&self) -> bool {
+        !self.trusted.open.is_empty()
+    }
+
     pub fn first_start_ns(&self) -> Option<i64> {
         (self.provisional.as_ref().unwrap_or(&self.trusted)).first_start_ns
     }

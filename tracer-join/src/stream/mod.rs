@@ -119,6 +119,10 @@ impl Join {
         self.waiting.host.steps.signs.only_marked();
     }
 
+    pub fn has_open_step(&self) -> bool {
+        self.waiting.host.steps.has_open_step()
+    }
+
     pub fn hurry_steps(&mut self) {
         self.waiting.host.steps.hurry();
     }

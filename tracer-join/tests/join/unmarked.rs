@@ -313,6 +313,44 @@ fn generate_gives_a_step_a_token_unless_it_is_named() {
 }
 
 #[test]
+fn vllm_has_phases_only_if_it_replays_its_decode_steps() {
+    const WORKER: &str = "site-packages/vllm/v1/worker/gpu_worker.py";
+    const RUNNER: &str = "site-packages/vllm/v1/worker/gpu/model_runner.py";
+    const MODEL: &str = "site-packages/vllm/model_executor/models/llama.py";
+    let execute = |job: &mut Job, body: &dyn Fn(&mut Job)| {
+        job.enter(("Worker.execute_model", WORKER, None), |job| {
+            job.enter(("GPUModelRunner.execute_model", RUNNER, None), body);
+        });
+    };
+    let run = |calls_model: [bool; 4]| {
+        let mut job = Job::python(None);
+        job.c.wait(SECOND);
+        for is_called in calls_model {
+            job.step(|job| {
+                execute(job, &|job| {
+                    let prepare = ("GPUModelRunner.prepare_inputs", RUNNER, None);
+                    job.at(5).enter(prepare, |job| job.ops("copy_ add copy_"));
+                    if is_called {
+                        job.at(9)
+                            .enter(("Llama.forward", MODEL, None), |job| job.model(2));
+                    }
+                });
+                job.enter(("Worker.sample_tokens", WORKER, None), |job| {
+                    job.ops("argmax")
+                });
+            });
+            // It lets go of a finished request.
+            execute(&mut job, &|job| job.ops("fill_"));
+            job.ops("zeros");
+        }
+        job.assert_true_steps(StepSource::Function)
+    };
+    let phases = [Prefill, Decode, Prefill, Decode].map(Some);
+    assert_eq!(run([true, false, true, false]), phases);
+    assert_eq!(run([true; 4]), [None; 4]);
+}
+
+#[test]
 fn a_named_function_is_told_from_its_own_loop() {
     for name in ["predict", "Server.predict"] {
         let mut job = Job::python(Some(name));

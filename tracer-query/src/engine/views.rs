@@ -24,8 +24,8 @@ const VIEWS: &[(&str, &str)] = views! {
     collective_totals collective_waits copy_bandwidth device_breakdown gpu_busy gpu_idle gpu_work
     host_breakdown idle_causes input_lines kernel_categories kernel_launches kernel_sources kernel_stats
     kernel_totals memory_peaks op_sources op_totals operators operators_by_shape origin_totals
-    queue_depth rank_breakdown roofline source_lines step_breakdown step_causes step_times stragglers
-    time_shares waits
+    queue_depth rank_breakdown roofline serving source_lines step_breakdown step_causes step_times
+    stragglers time_shares waits
 };
 
 /// A schema that has the views beside the tables that are registered in it.

@@ -8,11 +8,12 @@ use datafusion::arrow::array::{Int64Array, RecordBatch};
 use tracer_store::Table;
 
 use super::ids::Ids;
-use super::intervals::{Frames, Mix, Mixer, Span, Times, length_within};
+use super::intervals::{Frames, Mix, Mixer, Span, Times, length_within, within};
 use super::pace::Paces;
 use super::pass::Pass;
 use super::rank::{EVER, Rank, Step};
 use super::rows::{Layout, Rows};
+use super::serving;
 use super::work::Work;
 use crate::parts::{Columns, Decode, InStartOrder, known};
 use crate::primitives::kernel_kinds::{KernelType, copy_type, kernel_type};
@@ -26,7 +27,7 @@ pub(super) static PASS: Pass = Pass {
         (Table::Sources, "start_ns"),
         (Table::Processes, "start_ns"),
     ],
-    makes: &[TIMES, WAITS, QUEUES],
+    makes: &[TIMES, WAITS, QUEUES, SERVED],
     run,
 };
 
@@ -35,6 +36,8 @@ const TIMES: Layout = Layout::table(
     "device step span_ns busy_ns idle_ns compute_ns communication_ns memory_ns overlap_ns
               exposed_communication_ns exposed_memory_ns starved_ns",
 );
+/// The same, over a server's steps and the pauses between them.
+const SERVED: Layout = Layout::table("served_times", TIMES.columns);
 /// The time from the start of a call to the start of each kernel, copy or memset that it launched.
 /// A few microseconds mean that the device was waiting; a long time, that the host runs ahead.
 /// A quantile is the value at that place in the sorted order, rounded down. The device's clock can
@@ -61,8 +64,10 @@ fn run(rank: &Rank, paces: &Paces) -> Result<Vec<RecordBatch>> {
 pub(super) fn sweep(rank: &Rank, steps: &[Step]) -> Result<Vec<RecordBatch>> {
     let launches = Launches::read(rank, rank.work().next().is_some())?;
     let (watched, watched_steps) = rank.device_coverage()?;
+    let served = serving::served(rank, steps)?;
+    let served = Vec::from_iter(served.iter().flat_map(|it| within(it, &watched_steps)));
 
-    let mut together = Activity::new(&watched, &[], &[]);
+    let mut together = Activity::new(&watched, &[], &[], &[]);
     let mut devices = BTreeMap::new();
     let mut ordered = InStartOrder::<TypedWork>::new(rank.work().cloned());
     while let Some((
@@ -78,7 +83,7 @@ pub(super) fn sweep(rank: &Rank, steps: &[Step]) -> Result<Vec<RecordBatch>> {
         let launch = known(&work.calls, row).and_then(|id| launches.start_of(id));
         let device = devices.entry(work.devices.value(row));
         let device = device.or_insert_with(|| Device {
-            activity: Activity::new(&watched, steps, &watched_steps),
+            activity: Activity::new(&watched, steps, &watched_steps, &served),
             waits: Vec::new(),
             streams: BTreeMap::new(),
         });
@@ -89,17 +94,20 @@ pub(super) fn sweep(rank: &Rank, steps: &[Step]) -> Result<Vec<RecordBatch>> {
         queue.or_default().add(launch, ran.end);
     }
 
-    let [mut times, mut waits, mut queues] = [TIMES, WAITS, QUEUES].map(|it| Rows::new(&it));
-    together.finish(None, &mut times);
+    let [mut times, mut waits, mut queues, mut of_server] =
+        [TIMES, WAITS, QUEUES, SERVED].map(|it| Rows::new(&it));
+    together.finish(None, &mut times, &mut of_server);
     for (number, mut device) in devices {
-        device.activity.finish(Some(number), &mut times);
+        device
+            .activity
+            .finish(Some(number), &mut times, &mut of_server);
         write_waits(number, &mut device.waits, &mut waits);
         for (stream, it) in device.streams.iter().filter(|(_, it)| it.launches > 0) {
             queues.integers([number, *stream, it.launches]);
             queues.integers([it.found_empty, it.depth_sum, it.max_depth]);
         }
     }
-    let tables = [times, waits, queues].into_iter();
+    let tables = [times, waits, queues, of_server].into_iter();
     tables.map(|rows| rows.finish(rank.rank)).collect()
 }
 
@@ -177,11 +185,19 @@ struct Activity<'a> {
     whole: Frames,
     steps: &'a [Step],
     watched_steps: &'a [Span],
+    /// A frame for each step, and a last one for all that is `served`.
     by_step: Frames,
+    served: &'a [Span],
 }
 
 impl<'a> Activity<'a> {
-    fn new(watched: &'a [Span], steps: &'a [Step], watched_steps: &'a [Span]) -> Self {
+    fn new(
+        watched: &'a [Span],
+        steps: &'a [Step],
+        watched_steps: &'a [Span],
+        served: &'a [Span],
+    ) -> Self {
+        let by_step = Frames::new(steps.iter().map(|it| it.span.clone()), watched_steps);
         Self {
             mixer: Mixer::default(),
             extent: None,
@@ -190,7 +206,8 @@ impl<'a> Activity<'a> {
             whole: Frames::new([EVER].into_iter(), watched),
             steps,
             watched_steps,
-            by_step: Frames::new(steps.iter().map(|it| it.span.clone()), watched_steps),
+            by_step: by_step.and_one_of(served),
+            served,
         }
     }
 
@@ -214,14 +231,14 @@ impl<'a> Activity<'a> {
         extent.end = extent.end.max(ran.end);
     }
 
-    fn finish(mut self, device: Option<i64>, rows: &mut Rows) {
+    fn finish(mut self, device: Option<i64>, rows: &mut Rows, of_server: &mut Rows) {
         let Some(extent) = self.extent else { return };
         self.mixer.advance(extent.end, |stretch, mix| {
             self.whole.add(&stretch, mix);
             self.by_step.add(&stretch, mix);
         });
         self.by_step.add(&(extent.end..EVER.end), STARVED);
-        let mut write = |step: Option<i64>, span_ns: i64, times: &Times| {
+        let write = |rows: &mut Rows, step: Option<i64>, span_ns: i64, times: &Times| {
             let busy = times.of(COMPUTE | COMMUNICATION | MEMORY, 0);
             let communication = times.of(COMMUNICATION, 0);
             let exposed = times.of(COMMUNICATION, COMPUTE);
@@ -232,12 +249,20 @@ impl<'a> Activity<'a> {
                 .integers([self.has_launches.then(|| times.of(STARVED, 0))]);
         };
         let span_ns = length_within(&extent, self.watched);
-        write(None, span_ns, &self.whole.times[0]);
+        write(rows, None, span_ns, &self.whole.times[0]);
         for (step, times) in self.steps.iter().zip(&self.by_step.times) {
             match length_within(&step.span, self.watched_steps) {
                 0 => {}
-                span_ns => write(Some(step.step), span_ns, times),
+                span_ns => write(rows, Some(step.step), span_ns, times),
             }
+        }
+        if let span_ns @ 1.. = length_within(&EVER, self.served) {
+            write(
+                of_server,
+                None,
+                span_ns,
+                &self.by_step.times[self.steps.len()],
+            );
         }
     }
 }

@@ -24,6 +24,8 @@ use super::pace::Paces;
 use super::pass::Pass;
 use super::rank::{EVER, Rank, Step, labels, span};
 use super::rows::{Layout, Rows};
+use super::serving;
+use super::step_lookup::StepLookup;
 use super::work::Work;
 use crate::parts::{InStartOrder, known};
 
@@ -67,6 +69,8 @@ pub(super) struct Piece {
     /// `None` is the host of a rank that uses no device.
     pub device: Option<i64>,
     pub step: Option<i64>,
+    /// That step or, in a pause between a server's steps, the next.
+    pub counts_for: Option<i64>,
     pub times: Span,
     pub cause: Cause,
 }
@@ -97,10 +101,13 @@ fn totals(rank: &Rank, paces: &Paces) -> Result<Vec<RecordBatch>> {
     let mut totals = BTreeMap::<_, [i64; 3]>::new();
     let mut stalled = Vec::new();
     let mut slow_calls = explain(rank, &steps, &mut |it| {
-        stalled.extend((it.cause == Cause::SlowCall).then(|| (it.times.clone(), it.step)));
-        let is_probed = it.step.is_some_and(|step| probed.contains(&step));
+        stalled.extend((it.cause == Cause::SlowCall).then(|| (it.times.clone(), it.counts_for)));
+        let is_probed = it.counts_for.is_some_and(|step| probed.contains(&step));
         let sums = totals.entry((it.device, it.cause)).or_default();
-        for (sum, counts) in sums.iter_mut().zip([true, it.step.is_some(), is_probed]) {
+        for (sum, counts) in sums
+            .iter_mut()
+            .zip([true, it.counts_for.is_some(), is_probed])
+        {
             *sum += i64::from(counts) * (it.times.end - it.times.start);
         }
     })?;
@@ -143,9 +150,12 @@ pub(super) fn explain(
     out: &mut dyn FnMut(Piece),
 ) -> Result<Vec<SlowCall>> {
     let (host, launches) = read_host(rank)?;
-    let mut out = |device, times, cause| {
-        by_step(steps, times, |step, times| {
+    let (lookup, pauses) = (StepLookup::of(steps), serving::pauses(rank, steps)?);
+    let mut give = |device, step: Option<&Step>, times, cause| {
+        let step = step.map(|it| it.step);
+        pauses.split(times, cause, &mut |times, cause| {
             out(Piece {
+                counts_for: step.or_else(|| Some(pauses.at(times.start)?.step)),
                 device,
                 step,
                 times,
@@ -154,20 +164,44 @@ pub(super) fn explain(
         })
     };
     if rank.work().next().is_some() {
-        explain_devices(rank, &host, &launches, steps, &mut out)?;
+        explain_devices(
+            rank,
+            &host,
+            &launches,
+            steps,
+            &mut |device, times, cause| {
+                lookup.cut(times, &mut |step, times| give(device, step, times, cause))
+            },
+        )?;
         return Ok(launches.slow);
     }
-    let Some(thread) = host.main_thread().filter(|_| launches.starts.is_empty()) else {
+    if host.main_thread().is_none() || !launches.starts.is_empty() {
         return Ok(Vec::new());
-    };
-    let probed = steps.iter().filter(|it| it.probed);
-    let mut frames: Vec<_> = probed.map(|it| it.span.clone()).collect();
-    if frames.is_empty() {
-        frames = rank.coverage(Source::Ops)?;
-        frames.retain(|it| it.end < EVER.end);
     }
-    for frame in frames {
-        host.split(thread, frame, &mut |times, cause| out(None, times, cause));
+    // Each with its thread. Only a request has its step for sure, as it may overlap others.
+    let probed = steps.iter().filter(|it| it.probed);
+    let mut frames =
+        Vec::from_iter(probed.map(|it| (it.span.clone(), it.tid, it.tid.and(Some(it)))));
+    let numbers = FxHashSet::from_iter(frames.iter().filter_map(|it| Some(it.2?.step)));
+    let before = (pauses.all.iter()).filter(|it| it.is_seen && numbers.contains(&it.step));
+    frames.extend(before.map(|it| (it.times.clone(), Some(it.tid), None)));
+    if frames.is_empty() {
+        let recorded = rank.coverage(Source::Ops)?.into_iter();
+        frames.extend(
+            recorded
+                .filter(|it| it.end < EVER.end)
+                .map(|it| (it, None, None)),
+        );
+    }
+    for (frame, tid, request) in frames {
+        let mut take = |times: Span, cause: Cause| match request {
+            Some(_) => give(None, request, times, cause),
+            None => lookup.cut(times, &mut |step, times| give(None, step, times, cause)),
+        };
+        match host.thread_of(tid) {
+            Some(thread) => host.split(thread, frame, &mut take),
+            None => take(frame, Cause::Unrecorded),
+        }
     }
     Ok(Vec::new())
 }
@@ -181,7 +215,8 @@ pub(super) fn explain_devices(
     out: &mut dyn FnMut(Option<i64>, Span, Cause),
 ) -> Result<()> {
     let (watched, settled) = rank.device_coverage()?;
-    let first_ns = steps.first().map_or(EVER.end, |it| it.span.start);
+    let first_ns = steps.iter().map(|it| it.span.start).min();
+    let first_ns = first_ns.unwrap_or(EVER.end);
     let last_ns = steps.iter().map(|it| it.span.end).max().unwrap_or(0);
     let last_ns = within(&(0..last_ns), &settled)
         .last()
@@ -202,20 +237,6 @@ pub(super) fn explain_devices(
         gaps.finish(last_ns, &mut |times, cause| out(Some(device), times, cause));
     }
     Ok(())
-}
-
-/// Cuts `times` where steps, which are in order of start, begin and end.
-pub(super) fn by_step(steps: &[Step], mut times: Span, mut out: impl FnMut(Option<i64>, Span)) {
-    while times.start < times.end {
-        let begun = steps.partition_point(|it| it.span.start <= times.start);
-        let step = steps[..begun].last().filter(|it| it.span.end > times.start);
-        let next_ns = steps.get(begun).map_or(times.end, |it| it.span.start);
-        let end_ns = step
-            .map_or(next_ns, |it| it.span.end.min(next_ns))
-            .min(times.end);
-        out(step.map(|it| it.step), times.start..end_ns);
-        times.start = end_ns;
-    }
 }
 
 /// By the place of the call's id.
@@ -263,7 +284,7 @@ pub(super) fn read_host(rank: &Rank) -> Result<(Host, Launches)> {
 }
 
 /// Hands over each row's thread, `label`, name and times.
-fn scan_threads<L: Label>(
+pub(super) fn scan_threads<L: Label>(
     rank: &Rank,
     table: Table,
     label: &str,

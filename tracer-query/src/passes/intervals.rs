@@ -63,8 +63,9 @@ impl Times {
 pub(super) struct Frames {
     /// In order of start, each with its frame. A frame may have several, or none.
     pieces: Vec<(Span, usize)>,
-    /// How many of the pieces are over.
-    passed: usize,
+    /// How many of the pieces have begun, and the places of those among them that are not over.
+    begun: usize,
+    open: Vec<usize>,
     pub(super) times: Vec<Times>,
 }
 
@@ -79,23 +80,32 @@ impl Frames {
         pieces.sort_unstable_by_key(|(piece, _)| piece.start);
         Self {
             pieces,
-            passed: 0,
+            begun: 0,
+            open: Vec::new(),
             times,
         }
     }
 
+    /// Adds a frame that is made of `pieces`.
+    pub(super) fn and_one_of(mut self, pieces: &[Span]) -> Self {
+        let frame = self.times.len();
+        self.times.push(Times::default());
+        (self.pieces).extend(pieces.iter().map(|it| (it.clone(), frame)));
+        self.pieces.sort_by_key(|(piece, _)| piece.start);
+        self
+    }
+
     #[inline]
     pub(super) fn add(&mut self, stretch: &Span, mix: Mix) {
-        let mut at = self.passed;
-        while let Some((piece, frame)) = self.pieces.get(at)
-            && piece.start < stretch.end
-        {
+        while (self.pieces.get(self.begun)).is_some_and(|it| it.0.start < stretch.end) {
+            self.open.push(self.begun);
+            self.begun += 1;
+        }
+        self.open.retain(|&at| {
+            let (piece, frame) = &self.pieces[at];
             let shared = piece.end.min(stretch.end) - piece.start.max(stretch.start);
             self.times[*frame].0[mix] += shared.max(0);
-            if at == self.passed && piece.end <= stretch.start {
-                self.passed += 1;
-            }
-            at += 1;
-        }
+            piece.end > stretch.start
+        });
     }
 }

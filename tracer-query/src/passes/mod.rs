@@ -28,6 +28,8 @@ mod roofline;
 mod rows;
 mod runner;
 mod sampled;
+mod serving;
+mod step_lookup;
 mod step_paces;
 pub mod step_parts;
 mod work;
@@ -46,6 +48,7 @@ static PASSES: &[Scope] = &[
     Scope::EachRank(&host::PASS),
     Scope::EachRank(&memory::PASS),
     Scope::EachRank(&step_paces::PASS),
+    Scope::EachRank(&serving::PASS),
     Scope::EachRank(&idle::PIECES),
     Scope::EachRank(&idle::TOTALS),
     Scope::EachRank(&sampled::PASS),

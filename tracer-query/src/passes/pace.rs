@@ -2,6 +2,7 @@
 //!
 //! Such a host queues a step in a fraction of the time that the device needs for it. The step then
 //! lasts from when the device had done the one before, until it has done this one.
+//! A request lasts until its own work is done, whatever comes after it.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -74,7 +75,7 @@ struct Work {
     last: (i64, i64),
 }
 
-/// In order of start, at the job's pace.
+/// At the job's pace, in the order in which the host began them.
 pub(super) fn steps(rank: &Rank) -> Result<Vec<Step>> {
     let steps = rank.steps_in_order()?;
     let mut work = FxHashMap::<i64, Work>::default();
@@ -95,12 +96,15 @@ pub(super) fn steps(rank: &Rank) -> Result<Vec<Step>> {
     if work.is_empty() {
         return Ok(steps);
     }
-    let paced = on_device(
-        &steps,
-        &work,
-        &rank.coverage(Source::Cupti)?,
-        rank.is_imported()?,
-    );
+    let (watched, is_imported) = (rank.coverage(Source::Cupti)?, rank.is_imported()?);
+    if steps.iter().any(|it| it.tid.is_some()) {
+        return Ok(of_requests(
+            &steps,
+            &work,
+            if is_imported { &watched } else { &[] },
+        ));
+    }
+    let paced = on_device(&steps, &work, &watched, is_imported);
     let length = |it: &Step| (it.span.end - it.span.start) as f64;
     let changes = paced.iter().zip(&steps).map(|(a, b)| length(a) - length(b));
     let total: f64 = steps.iter().map(length).sum();
@@ -112,6 +116,31 @@ pub(super) fn steps(rank: &Rank) -> Result<Vec<Step>> {
         || changes.clone().sum::<f64>().abs() > IN_TOTAL * total
         || changes.map(f64::abs).sum::<f64>() > STEP_BY_STEP * total;
     Ok(if is_ahead { paced } else { steps })
+}
+
+/// A thread that queues one request behind its last, as a server does that schedules ahead, begins
+/// it when that one is done. Each of `drained` begins when the work from before a recording was done.
+fn of_requests(steps: &[Step], work: &FxHashMap<i64, Work>, drained: &[Span]) -> Vec<Step> {
+    let mut threads = FxHashMap::default();
+    let paced = steps.iter().map(|step| {
+        let done_ns = threads.entry(step.tid).or_insert(i64::MIN);
+        let (mut start_ns, mut end_ns) = (step.span.start.max(*done_ns), step.span.end);
+        if let Some(own) = work.get(&step.step) {
+            let begun = &drained[..drained.partition_point(|it| it.start <= own.last.0)];
+            start_ns = start_ns.max(begun.last().map_or(i64::MIN, |it| it.start));
+            end_ns = end_ns.max(own.last.1);
+        }
+        // Work on another stream can end before the last request's does.
+        if start_ns >= end_ns {
+            start_ns = step.span.start;
+        }
+        *done_ns = end_ns.max(*done_ns);
+        Step {
+            span: start_ns..end_ns,
+            ..*step
+        }
+    });
+    paced.collect()
 }
 
 /// A device is `watched` only from when it had done the work from before the recording. In a
@@ -173,6 +202,7 @@ mod tests {
             span: span(step * host, host),
             host_ns: host,
             probed: true,
+            ..Step::default()
         };
         let work = |step| {
             let first_ns = first + step * device.max(host);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use tracer_store::rows::Label;
+use tracer_store::rows::{Label, StepPhase};
 use tracer_store::{Source, Table};
 
 use super::intervals::{Span, Union};
@@ -17,12 +17,16 @@ pub(super) struct Rank {
     pub(super) groups: Vec<RowGroup>,
 }
 
+#[derive(Default)]
 pub(super) struct Step {
     pub(super) step: i64,
     pub(super) span: Span,
     /// How long the host took, which `span` may exceed.
     pub(super) host_ns: i64,
     pub(super) probed: bool,
+    /// Of a request, which ends with its own work, and may overlap those of other threads.
+    pub(super) tid: Option<i64>,
+    pub(super) phase: Option<StepPhase>,
 }
 
 impl Rank {
@@ -101,17 +105,25 @@ impl Rank {
 
     /// With the host's times.
     pub(super) fn steps(&self) -> Result<Vec<Step>> {
-        const NAMES: [&str; 4] = ["step", "start_ns", "dur_ns", "probed"];
+        const NAMES: [&str; 5] = ["step", "start_ns", "dur_ns", "probed", "tid"];
         let mut all = Vec::new();
-        self.scan(Table::Steps, &NAMES, |columns| {
-            let [steps, starts, durations, probed] = NAMES.map(|name| columns.integers(name));
-            all.extend((0..columns.len()).map(|row| Step {
-                step: steps.value(row),
-                span: span(starts.value(row), durations.value(row)),
-                host_ns: durations.value(row),
-                probed: probed.value(row) != 0,
-            }));
-        })?;
+        self.scan(
+            Table::Steps,
+            &[&NAMES[..], &["phase"]].concat(),
+            |columns| {
+                let [steps, starts, durations, probed, tids] =
+                    NAMES.map(|name| columns.integers(name));
+                let phases = columns.text("phase");
+                all.extend((0..columns.len()).map(|row| Step {
+                    step: steps.value(row),
+                    span: span(starts.value(row), durations.value(row)),
+                    host_ns: durations.value(row),
+                    probed: probed.value(row) != 0,
+                    tid: known(&tids, row),
+                    phase: StepPhase::from_text(phases.get(row)),
+                }));
+            },
+        )?;
         Ok(all)
     }
 

@@ -30,7 +30,7 @@ fn type_of(column: &str) -> DataType {
         }
         "input_dtypes" | "input_values" | "category" | "dtype" | "kernel" => DataType::Utf8View,
         "bytes_per_s" | "bytes_per_step" => DataType::Float64,
-        "backend" | "state" | "op_name" => DataType::Utf8View,
+        "backend" | "state" | "op_name" | "phase" => DataType::Utf8View,
         "flops" | "timed_flops" | "bus_bytes" => DataType::Float64,
         _ if column.starts_with("mean_") => DataType::Float64,
         _ => DataType::Int64,

@@ -8,6 +8,7 @@ use datafusion::arrow::datatypes::{Int32Type, Int64Type};
 use tracer_join::idle::Cause;
 
 use super::rank::Rank;
+use super::step_lookup::StepLookup;
 use super::{device, idle, pace};
 use crate::parts::{Snapshot, known};
 
@@ -63,8 +64,17 @@ pub(super) fn of_rank(rank: &Rank) -> Result<BTreeMap<i64, StepParts>> {
         }
     }
     let mut causes = BTreeMap::<_, i64>::new();
+    let lookup = StepLookup::of(&paced);
     idle::explain(rank, &paced, &mut |it| {
-        *causes.entry((it.device, it.step, it.cause)).or_default() += it.times.end - it.times.start;
+        let mut count =
+            |step, ns: i64| *causes.entry((it.device, step, it.cause)).or_default() += ns;
+        match it.device {
+            // A device is idle for every request that is under way.
+            Some(_) => lookup.share(&it.times, |step, part| {
+                count(Some(step.step), part.end - part.start)
+            }),
+            None => count(it.step, it.times.end - it.times.start),
+        }
     })?;
     for ((device, step, cause), ns) in causes {
         add(device, step, &cause.label(), ns);

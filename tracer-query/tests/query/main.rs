@@ -15,6 +15,7 @@ mod machine;
 mod passes;
 mod path;
 mod roofline;
+mod serving;
 mod sql;
 mod summary;
 mod views;

@@ -21,7 +21,9 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use tracer_query::engine::{Budget, Engine};
 use tracer_query::parts::Snapshot;
+use tracer_query::text::{percent, ratio};
 use tracer_query::{Trace, kernel_kinds};
+use tracer_store::rows::{Label, StepPhase};
 
 use self::change::{CHANCE, Change, Presence};
 use self::code::{CodeTotals, Peak, Peaks};
@@ -34,6 +36,9 @@ use self::sweep::{ByName, Operators, Totals};
 
 /// A change of less than this share of a step is negligible.
 const FLOOR: f64 = 0.001;
+const PHASES: [StepPhase; 3] = [StepPhase::Prefill, StepPhase::Mixed, StepPhase::Decode];
+/// Sides whose shares of decode steps differ by more than this had another load.
+const SAME_LOAD: f64 = 0.02;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -69,6 +74,7 @@ struct Lists {
     /// They add up to the step.
     parts: Option<Vec<Change>>,
     ranks: Option<Vec<Change>>,
+    phases: Option<Vec<Change>>,
     ops_on_device: Option<Vec<Change>>,
     ops_on_host: Option<Vec<Change>>,
     categories: Option<Vec<Change>>,
@@ -111,6 +117,7 @@ impl Diff {
         let family = [
             &mut lists.parts,
             &mut lists.ranks,
+            &mut lists.phases,
             &mut lists.ops_on_device,
             &mut lists.ops_on_host,
             &mut lists.categories,
@@ -140,6 +147,7 @@ impl Diff {
         }
 
         let mut warnings = side::warnings(&a.side, &b.side);
+        warnings.extend(lists.phases.as_ref().and_then(|_| pair.other_load()));
         for (label, orphans) in [("A", a.totals.orphans), ("B", b.totals.orphans)] {
             if orphans > 0 && lists.ops_on_device.is_some() {
                 warnings.push(format!(
@@ -250,6 +258,24 @@ impl<'a> Pair<'a> {
         Change::new(name, self.0.map(sums), self.sizes(quantity))
     }
 
+    fn other_load(&self) -> Option<String> {
+        let [a, b] = self.0.map(|it| {
+            let decodes = it.steps.of_phase(StepPhase::Decode).count();
+            ratio(
+                decodes as i64,
+                it.steps.ranks.values().flatten().count() as i64,
+            )
+        });
+        ((a - b).abs() > SAME_LOAD).then(|| {
+            format!(
+                "{} of A's steps decode and {} of B's, which moves the mean step by itself, so \
+                 compare the phases",
+                percent(a),
+                percent(b)
+            )
+        })
+    }
+
     /// Fails with the sides that have nothing to list, since there the truth is unknown, not zero.
     fn list(
         &self,
@@ -307,6 +333,13 @@ impl<'a> Pair<'a> {
                 [of_a.iter(), of_b.iter()],
             ))
         });
+        let phases = PHASES.into_iter().filter_map(|phase| {
+            let is_shared = self
+                .0
+                .iter()
+                .all(|it| it.steps.of_phase(phase).next().is_some());
+            is_shared.then(|| step_time(phase.text(), self.0.map(|it| it.steps.of_phase(phase))))
+        });
         let ops_on_device = self.list(Quantity::OpsAndDevice, |it| &it.totals.ops_on_device);
         let parts = self.list(Quantity::Time, |it| &it.steps.parts);
         // Another tool names layers and lines in another way.
@@ -325,6 +358,7 @@ impl<'a> Pair<'a> {
             lines_on_host: of_code(Quantity::Ops, |it| &it.code.lines_on_host),
             parts: parts.ok().filter(|_| per == Unit::Step),
             ranks: Some(shared.collect::<Vec<_>>()).filter(|ranks| ranks.len() > 1),
+            phases: Some(phases.collect::<Vec<_>>()).filter(|it| !it.is_empty()),
             ops_on_device: ops_on_device.ok().filter(|_| ops_on_host.is_ok()),
             ops_on_host: ops_on_host.ok(),
             categories: categories.ok(),

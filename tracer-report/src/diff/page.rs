@@ -45,6 +45,7 @@ impl Display for Diff {
         }
         for (title, changes, are_kernels) in [
             ("Step time by rank", &lists.ranks, false),
+            ("Step time by phase", &lists.phases, false),
             ("Layers (self time)", &lists.layers, false),
             ("Lines on the device", &lists.lines_on_device, false),
             ("Lines on the host", &lists.lines_on_host, false),

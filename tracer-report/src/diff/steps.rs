@@ -10,6 +10,7 @@ use tracer_query::engine::Engine;
 use tracer_query::parts::{self, Snapshot};
 use tracer_query::passes::step_parts;
 use tracer_store::Table;
+use tracer_store::rows::{Label, StepPhase};
 
 use super::noise::{BATCHES, Batches, batch_of};
 use super::sweep::ByName;
@@ -42,6 +43,7 @@ pub(super) struct Step {
     start_ns: i64,
     /// At the job's pace.
     pub(super) dur_ns: i64,
+    pub(super) phase: Option<StepPhase>,
     counts: [bool; 4],
     pub(super) place: StepBatches,
 }
@@ -91,7 +93,8 @@ impl Steps {
 
             let mut steps = Vec::new();
             for group in groups {
-                let rows = group.read(&["step", "start_ns", "dur_ns", "probed"])?;
+                let rows = group.read(&["step", "start_ns", "dur_ns", "probed", "phase"])?;
+                let phases = rows.text("phase");
                 let [numbers, starts, durations, probed] =
                     ["step", "start_ns", "dur_ns", "probed"].map(|name| rows.integers(name));
                 for row in 0..rows.len() {
@@ -109,6 +112,7 @@ impl Steps {
                         number,
                         start_ns: times.start,
                         dur_ns: times.end - times.start,
+                        phase: StepPhase::from_text(phases.get(row)),
                         counts: [ops || device, ops, device, ops && device],
                         place: StepBatches::default(),
                     });
@@ -163,6 +167,11 @@ impl Steps {
                 self.sizes[quantity][batch] += 1.0;
             }
         }
+    }
+
+    pub(super) fn of_phase(&self, phase: StepPhase) -> impl Iterator<Item = &Step> {
+        let all = self.ranks.values().flatten();
+        all.filter(move |it| it.phase == Some(phase))
     }
 
     pub(super) fn places(&self, rank: i32) -> FxHashMap<i64, StepBatches> {

@@ -69,6 +69,12 @@ impl<'a> Basis<'a> {
         let (time, unit) = (&self.time, self.report.unit());
         let span = duration(time.span_ns as f64 / self.devices.len() as f64);
         let period = match self.report.mean_step_ns() {
+            Some(ns) if self.of_steps && self.report.mean_between_ns() > 0.0 => {
+                format!(
+                    "In the {} of a mean step and the host's work before it",
+                    duration(ns)
+                )
+            }
             Some(ns) if self.of_steps => format!("In a mean step of {}", duration(ns)),
             _ => format!("In the {span} from first work to last"),
         };
@@ -112,6 +118,7 @@ impl<'a> Basis<'a> {
                     None => "The trace has no steps, so start-up and pauses count too.".to_owned(),
                 });
             }
+            Some(_) if report.serving.rows.iter().any(|it| it.phase.is_some()) => {}
             Some(steps) if steps.total_ns as f64 > 1.25 * steps.median_ns * steps.steps as f64 => {
                 notes.push(format!(
                     "Slow steps weigh on the mean: the median takes {} and the slowest {}.",

@@ -73,6 +73,7 @@ super::plain_data! {
         pub label: Option<String>,
         pub cause: String,
         pub cause_ns: Option<i64>,
+        pub phase: Option<String>,
         pub source_line: Option<String>,
         pub layer: Option<String>,
     }

@@ -8,6 +8,7 @@ mod caveats;
 pub mod code;
 pub(crate) mod inflation;
 pub mod roofline;
+mod serving;
 mod shares;
 mod sums;
 mod vendor;
@@ -17,6 +18,7 @@ use tracer_query::AbsentRanks;
 use tracer_query::passes::path::{Change, PathPart, Prediction, Replay, Timeline};
 
 pub(crate) use self::basis::Basis;
+pub use self::serving::Serving;
 pub(crate) use self::shares::HostShares;
 pub(crate) use self::vendor::Vendor;
 use crate::kernels::KernelLimits;
@@ -47,11 +49,14 @@ plain_data! {
         pub steps: Option<Steps>,
         /// In order of step.
         pub step_series: Vec<StepPoint>,
+        /// In order of rank. Empty unless steps are requests or have phases.
+        #[serde(default)]
+        pub serving: Listed<Serving>,
         /// The sum over all ranks. `None` if no op and no call was recorded.
         pub host: Option<HostTime>,
         /// The sum over all devices that ran anything. `None` if none did.
         pub device: Option<DeviceTime>,
-        /// As `device`, but only during steps. `None` without steps.
+        /// As `device`, but only during steps, and a server's work between them. `None` without steps.
         pub device_in_steps: Option<DeviceTime>,
         /// Over all devices. `None` if no work has its launch.
         pub launches: Option<Launches>,

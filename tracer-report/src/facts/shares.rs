@@ -52,8 +52,9 @@ impl Report {
             .into()
     }
 
+    /// A server's includes the host's work before it.
     pub(crate) fn mean_step_ns(&self) -> Option<f64> {
         let steps = self.steps.as_ref().filter(|steps| steps.steps > 0)?;
-        Some(steps.total_ns as f64 / steps.steps as f64)
+        Some(steps.total_ns as f64 / steps.steps as f64 + self.mean_between_ns())
     }
 }

@@ -6,6 +6,7 @@ mod lists;
 mod peers;
 mod replay;
 mod roofline;
+pub(crate) mod serving;
 mod system;
 pub(crate) mod times;
 
@@ -52,6 +53,7 @@ fn gather(engine: &Engine, trace: &Snapshot) -> Result<Report> {
         let mut report = about_capture(engine, trace)?;
         lists::add_memory(engine, &mut report)?;
         system::add_counters(engine, &mut report)?;
+        report.serving = serving::phases(engine)?;
         code::add(engine, &mut report)?;
         let causes = system::cause_totals(engine)?;
         let peers = peers::gather(engine)?;

@@ -20,8 +20,9 @@ pub(super) struct CauseTotal {
     in_probed_ns: i64,
 }
 
+/// Waiting for work holds nothing up, so it is no part of a verdict.
 pub(super) fn cause_totals(engine: &Engine) -> Result<Vec<CauseTotal>> {
-    engine.fetch("SELECT * FROM cause_totals")
+    engine.fetch("SELECT * FROM cause_totals WHERE cause <> 'waiting'")
 }
 
 /// Of the same devices and the same time as the verdict. Where only some steps are probed, those

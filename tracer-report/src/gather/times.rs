@@ -9,12 +9,13 @@ use serde::de::DeserializeOwned;
 use tracer_query::engine::Engine;
 
 use super::first::MOST_RANKS;
+use super::serving;
 use crate::facts::{Device, DeviceTime, HostTime, Listed, Rank, Report, StepPoint, Steps};
 
 const MOST_POINTS: i64 = 500;
 
 /// A rank, and maybe one of its devices.
-type Key = (i32, Option<i32>);
+pub(super) type Key = (i32, Option<i32>);
 
 /// A report with only these breakdowns.
 pub(super) fn gather(engine: &Engine) -> Result<Report> {
@@ -58,7 +59,7 @@ pub(crate) fn steps_by_rank(engine: &Engine) -> Result<BTreeMap<i32, Steps>> {
     Ok(steps.into_iter().map(|(key, it)| (key.0, it)).collect())
 }
 
-fn keyed<T: DeserializeOwned>(engine: &Engine, query: &str) -> Result<BTreeMap<Key, T>> {
+pub(super) fn keyed<T: DeserializeOwned>(engine: &Engine, query: &str) -> Result<BTreeMap<Key, T>> {
     #[derive(Deserialize)]
     struct Row<T> {
         rank: i32,
@@ -93,13 +94,14 @@ fn devices(engine: &Engine, times: &BTreeMap<Key, DeviceTime>) -> Result<Vec<Dev
     let sums = parts
         .split(' ')
         .map(|it| format!("sum({it}_ns) AS {it}_ns"));
-    let mut in_steps = keyed(
+    let mut in_steps: BTreeMap<_, DeviceTime> = keyed(
         engine,
         &format!(
             "SELECT rank, device, {} FROM device_times WHERE step IS NOT NULL GROUP BY rank, device",
             sums.collect::<Vec<_>>().join(", ")
         ),
     )?;
+    in_steps.extend(serving::device_times(engine)?);
     let mut launches = keyed(
         engine,
         "SELECT l.rank, l.device, launches, mean_ns AS mean_latency_ns,

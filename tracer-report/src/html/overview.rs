@@ -21,6 +21,7 @@ pub(super) fn part(report: &Report, verdict: &Verdict) -> Markup {
     html! {
         (verdict_card(verdict))
         (table::card(&report.what_if_table()))
+        (table::card(&report.serving_table()))
         dl.tiles {
             @for (label, figure, detail) in tiles(report) {
                 .card { dt { (label) } dd { (figure) } dd { (detail) } }

@@ -12,8 +12,8 @@ use tracer_query::Trace;
 use tracer_query::engine::{Budget, Engine};
 
 use crate::facts::{Operator, Report, Steps};
-use crate::gather::about_capture;
 use crate::gather::times::steps_by_rank;
+use crate::gather::{about_capture, serving};
 
 /// How many ops, and how many kernels, are listed.
 const TOP: usize = 5;
@@ -85,6 +85,7 @@ impl Summary {
         let steps = steps_by_rank(&engine)?;
         let mut facts = about_capture(&engine, &trace)?;
         facts.losses.rows.sort_by(|a, b| a.source.cmp(&b.source));
+        facts.serving = serving::phases(&engine)?;
         facts.operators.rows = top_ops(&engine)?;
         facts.kernels.rows = engine.fetch(&format!(
             "SELECT name, sum(calls) AS calls, sum(total_ns) AS total_ns FROM kernel_totals

@@ -13,6 +13,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::{BusyTime, Summary};
 use crate::facts::{LossCount, Steps, inflation};
+use crate::text::{MOST_PHASES, Page};
 
 const LABEL_COLUMNS: usize = 12;
 const TEXT_COLUMNS: usize = PAGE_COLUMNS - LABEL_COLUMNS;
@@ -43,6 +44,7 @@ impl Display for Summary {
         heading(f, "Losses", self.losses(), "losses")?;
         heading(f, "Missing", self.notes(true), "sources")?;
         heading(f, "Note", self.notes(false), "sources")?;
+        Page::new(f).table(&self.facts.serving_table(), MOST_PHASES)?;
         self.write_ops(f)?;
         self.write_kernels(f)?;
         self.write_next(f)

@@ -86,6 +86,7 @@ impl Report {
         let about = "The cause is the part of the step that grew most, and the line is where.";
         Table::of("Slow steps", about, &self.code.slow_steps.rows)
             .column("Step", |it| Cell::Text(step(it)))
+            .column("Phase", |it| Cell::words(it.phase.as_ref()))
             .column("Time", |it| Cell::time(it.dur_ns))
             .page_column("Usual", |it| Cell::time(it.usual_ns))
             .column("Cause", |it| Cell::Text(cause(it)))
@@ -96,7 +97,11 @@ impl Report {
 
     /// The usual step, and those that are kept out of it.
     pub(crate) fn usual_step(&self) -> Option<String> {
-        let usual = duration(self.code.slow_steps.rows.first()?.usual_ns as f64);
+        let slowest = self.code.slow_steps.rows.first()?;
+        let (usual, one) = (
+            duration(slowest.usual_ns as f64),
+            slowest.phase.as_deref().unwrap_or("one"),
+        );
         let kinds = self.code.step_labels.iter().map(|it| {
             let label = it.label.as_deref().unwrap_or("slow").replace('_', "-");
             format!(
@@ -106,7 +111,7 @@ impl Report {
             )
         });
         Some(format!(
-            "a usual one takes {usual}; apart from those: {}",
+            "a usual {one} takes {usual}; apart from those: {}",
             Vec::from_iter(kinds).join(", ")
         ))
     }

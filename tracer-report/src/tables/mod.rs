@@ -4,6 +4,7 @@ mod code;
 mod path;
 mod ranks;
 mod roofline;
+mod serving;
 mod system;
 mod table;
 mod work;

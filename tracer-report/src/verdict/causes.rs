@@ -42,6 +42,7 @@ impl Report {
             "python" | "host_code" if self.has_stacks() => {
                 "See the source lines, and move it elsewhere"
             }
+            "io" if self.is_serving() => "Keep files and logs off the serving threads",
             _ => remedy(label),
         }
     }
@@ -74,6 +75,12 @@ impl Report {
                     "fused kernels"
                 }
             ),
+            "io" if self.is_serving() => {
+                "Keep file I/O off the serving threads: load what requests need beforehand, and \
+                 log in the background."
+                    .to_owned()
+            }
+            "preempted" if self.is_serving() => advice.replace("num_workers and ", ""),
             "dataloader"
                 if self.code.input_lines.is_empty()
                     && self.tool() == "systrace"
@@ -169,6 +176,15 @@ const WORDINGS: &[Wording] = &[
             device has work queued, or on another thread.",
     },
     Wording {
+        label: "between_steps",
+        bound: Some(Bound::BetweenSteps),
+        headline: "The host's work between steps holds",
+        doing: "works between two steps, as on scheduling, sampling or a response",
+        remedy: "Overlap it with the next step, or batch more requests",
+        advice: "Cut the host's work between steps, or do it while the next step runs: schedule \
+            ahead, tokenize and respond on another thread or process, or batch more requests.",
+    },
+    Wording {
         label: "compilation",
         bound: Some(Bound::Compilation),
         headline: "Compilation holds",
@@ -231,6 +247,7 @@ const WORDINGS: &[Wording] = &[
         advice: "Find what the host waits for. The view waits has the stack of each sleep, and the \
             table thread_states shows what runs meanwhile.",
     },
+    unexplained("waiting", "None: the server has no work"),
     unexplained(
         "unknown: queued",
         "Look for waits between streams, or fuse tiny kernels",

@@ -45,8 +45,13 @@ pub(super) fn verdict(report: &Report) -> Verdict {
     let shares = report.cpu_shares();
     let listed = shares.iter().filter(|it| it.1 >= 0.005);
     let listed = listed.map(|(label, share)| format!("{} {}", percent(*share), place(label)));
+    let time = if report.is_serving() {
+        "working time"
+    } else {
+        "time"
+    };
     let mut evidence = vec![format!(
-        "Its time goes: {}.",
+        "Its {time} goes: {}.",
         Vec::from_iter(listed).join(", ")
     )];
     let mut advice = Vec::new();
@@ -91,7 +96,7 @@ pub(super) fn verdict(report: &Report) -> Verdict {
             _ => Bound::Cpu,
         },
         headline: format!(
-            "{opening}, which spends {} of its time {}.",
+            "{opening}, which spends {} of its {time} {}.",
             percent(shares[0].1),
             place(&shares[0].0)
         ),
@@ -112,6 +117,7 @@ fn place(label: &str) -> &'static str {
     match label {
         "host_ops" => "in ops",
         "python" | "host_code" => "between ops",
+        "between_steps" => "between steps",
         "dataloader" => "in the input pipeline",
         "compilation" => "compiling",
         "gc" => "in garbage collections",

@@ -8,7 +8,7 @@ use crate::facts::Report;
 /// For advice that removes the whole of a part of the time.
 pub(super) fn change_of(part: &str) -> Option<Change> {
     Some(match part {
-        "compute" | "straggler" | "turns" | "unknown" => return None,
+        "compute" | "straggler" | "turns" | "unknown" | "between_steps" => return None,
         "communication" | "collectives" => Change::FreeCommunication,
         "copies" => Change::FreeCopies,
         "gaps" => Change::NoGaps,

@@ -24,7 +24,8 @@ mod properties;
 #[cfg(test)]
 mod tests;
 
-use tracer_query::text::count;
+use tracer_query::text::{count, percent};
+use tracer_store::Source;
 
 pub use self::model::{Advice, Bound, Inspection, Part, Verdict};
 use self::model::{Finding, NOTABLE};
@@ -60,6 +61,7 @@ impl Verdict {
             Some(hang) => verdict = hang,
             None => peers::add_stragglers(report, &mut verdict),
         }
+        verdict.add_waiting(report);
         let absent = report.absent_ranks.iter();
         verdict
             .caveats
@@ -76,6 +78,23 @@ impl Verdict {
         let basis = basis.filter(|_| verdict.bound != Bound::Hang && void.is_none());
         verdict.hottest_kernel = basis.and_then(|it| Inspection::of(&it));
         verdict
+    }
+
+    fn add_waiting(&mut self, report: &Report) {
+        let waiting = report.waiting_share();
+        if waiting < 0.01 || matches!(self.bound, Bound::Hang | Bound::Unknown) {
+            return;
+        }
+        self.evidence.push(format!(
+            "The job waits for work for {} of the time, which these shares leave out.",
+            percent(waiting)
+        ));
+        let has_phases = report.serving.rows.iter().any(|it| it.phase.is_some());
+        if !has_phases && !report.recorded(Source::ThreadStates) {
+            let note = "The trace shows no sleep, so any long pause between steps counts as waiting. \
+                If the job is no server, that time is its host's own.";
+            self.caveats.push(note.to_owned());
+        }
     }
 
     fn of_device(basis: &Basis<'_>) -> Self {

@@ -32,6 +32,8 @@ pub enum Bound {
     SlowCall,
     HostOps,
     Python,
+    /// A server's own work between its steps.
+    BetweenSteps,
     Compilation,
     Gc,
     Gil,
@@ -112,7 +114,7 @@ impl Bound {
         match self {
             Compute | Communication | Copies | Turns | Gaps | Cpu | Unknown => false,
             Straggler | Hang | Input | Syncs | Launches | SlowCall | HostOps | Python
-            | Compilation | Gc | Gil | Preempted | Io | Host => true,
+            | BetweenSteps | Compilation | Gc | Gil | Preempted | Io | Host => true,
         }
     }
 }

@@ -7,9 +7,9 @@ use super::*;
 use crate::facts::{Category, IdleCause, Straggler};
 
 #[rustfmt::skip]
-const CAUSES: [&str; 13] = [
+const CAUSES: [&str; 14] = [
     "dataloader", "sync", "launch_bound", "slow_call", "python", "host_ops", "gc", "gil", "io",
-    "communication", "unknown: asleep", "unknown: queued", "unknown: no launch",
+    "communication", "unknown: asleep", "unknown: queued", "unknown: no launch", "between_steps",
 ];
 
 /// Percentages that add up to 100. Some are large, and some are 0.
@@ -60,7 +60,7 @@ fn any_report(rng: &mut Rng) -> Report {
     }
     let idle = Basis::of(&report).map_or(1.0, |it| it.share(it.time.idle_ns));
     if rng.bool() {
-        let causes = CAUSES.iter().zip(split::<13>(rng)).map(|(label, percent)| {
+        let causes = CAUSES.iter().zip(split::<14>(rng)).map(|(label, percent)| {
             let (cause, detail) = label.split_once(": ").unzip();
             IdleCause {
                 cause: cause.unwrap_or(label).to_owned(),

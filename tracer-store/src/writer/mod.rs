@@ -100,6 +100,8 @@ pub struct Writer {
     has_open_collective: bool,
     /// When each of the latest steps' collectives ended.
     pub meetings: Anchors,
+    /// When each of the latest steps began.
+    pub starts: Anchors,
     lost: u64,
     bytes: u64,
     free_bytes: Option<u64>,
@@ -160,6 +162,7 @@ impl Writer {
             world_size: None,
             has_open_collective: false,
             meetings: Anchors::default(),
+            starts: Anchors::default(),
             lost: 0,
             bytes: 0,
             failure: None,
@@ -459,6 +462,7 @@ impl Sink for Writer {
     fn step(&mut self, row: StepRow) {
         if !self.is_drafting {
             self.next_step = self.next_step.max(row.step.saturating_add(1));
+            self.starts.note(row.step, row.start_ns);
             if self.retention.max_bytes().is_some() {
                 self.saved.note(row);
             }

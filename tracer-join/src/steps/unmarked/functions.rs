@@ -42,7 +42,8 @@ impl Functions {
             is_known &= now.kind != Kind::Named;
             let inside = before.and_then(Dispatch::function);
             inside.inspect(|before| functions.note_fork(before, now));
-            let is_entry = before.is_some() && inside.is_none();
+            let is_entry = before.is_some()
+                && inside.is_none_or(|it| it.kind == Kind::Sequel && now.kind == Kind::Step);
             let has_rested =
                 dispatch.gap_ns() >= PAUSE_NS && dispatch.start_ns > dispatches[0].start_ns;
             let place = places.entry(place_of(dispatch, now)).or_default();

@@ -275,6 +275,7 @@ impl Unmarked {
         };
         self.release_unless_held(now_ns);
         let mut requests = Requests::new(rule, source, self.began_ns.unwrap_or(0));
+        requests.preview(&self.held);
         for dispatch in std::mem::take(&mut self.held) {
             requests.take(dispatch, self.released_ns, out);
         }

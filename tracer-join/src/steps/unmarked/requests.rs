@@ -10,7 +10,9 @@ use super::functions::Functions;
 use super::levels::MAX_CONTEXT;
 use super::period::Period;
 use super::{FORGOTTEN_NS, Found, Turn};
+use crate::steps::call_stack::Kind;
 use crate::steps::numbering::Edge;
+use crate::steps::servers::Batch;
 use crate::time::SECOND;
 
 /// A thread that has done nothing for this long has finished its request.
@@ -30,6 +32,7 @@ pub enum Rule {
 #[derive(Clone, Copy, Default)]
 struct Request {
     phase: Option<StepPhase>,
+    batch: Batch,
     /// How many dispatches it has, and how many of them are usual.
     count: usize,
     usual: usize,
@@ -54,6 +57,8 @@ pub struct Requests {
     /// The identities that requests have ended with.
     lasts: FxHashSet<u64>,
     began_ns: i64,
+    /// Whether a step has been [`Batch::Replayed`].
+    replays: bool,
     /// The latest start, and how many dispatches have come since.
     pub latest: (i64, usize),
 }
@@ -69,7 +74,18 @@ impl Requests {
             source,
             threads: FxHashMap::default(),
             began_ns,
+            replays: false,
             latest: (began_ns, 0),
+        }
+    }
+
+    /// Looks at the first dispatches before it takes them, as a prompt comes before any replay.
+    pub fn preview(&mut self, first: &[Dispatch]) {
+        let has_batch = |it: &Dispatch| it.function().is_some_and(|it| it.batch != Batch::Other);
+        if first.iter().any(has_batch) {
+            let mut trial = self.clone();
+            (first.iter()).for_each(|it| trial.take(it.clone(), 0, &mut Vec::new()));
+            self.replays = trial.replays;
         }
     }
 
@@ -129,6 +145,9 @@ impl Requests {
         }
         if let Some(request) = &mut thread.request {
             request.count += 1;
+            // A draft model runs in the sequel.
+            let own = dispatch.function().filter(|it| it.kind != Kind::Sequel);
+            request.batch = request.batch.max(own.map_or(Batch::Other, |it| it.batch));
             request.usual += usize::from(is_usual);
             request.has_last |=
                 matches!(&self.rule, Rule::Period(it) if it.lasts.contains(&identity));
@@ -210,7 +229,7 @@ impl Requests {
     }
 
     /// `is_followed` says that the thread's next request has begun.
-    fn end(&self, thread: &mut Thread, end_ns: i64, is_followed: bool, out: &mut Vec<Found>) {
+    fn end(&mut self, thread: &mut Thread, end_ns: i64, is_followed: bool, out: &mut Vec<Found>) {
         let (Some(request), tid) = (thread.request.take(), thread.latest.tid) else {
             return;
         };
@@ -226,8 +245,10 @@ impl Requests {
             _ if request.phase == Some(StepPhase::Decode) && request.count < 3 => {
                 Edge::Abandons(Some(tid))
             }
-            _ => Edge::Ends(tid, request.phase),
+            _ if request.batch == Batch::Empty => Edge::Abandons(Some(tid)),
+            _ => Edge::Ends(tid, request.phase.or(request.batch.phase(self.replays))),
         };
+        self.replays |= request.batch == Batch::Replayed;
         out.push((end_ns, edge, self.source));
     }
 }

@@ -17,6 +17,7 @@ use crate::passes::pace::Paces;
 use crate::passes::pass::Pass;
 use crate::passes::rank::{Rank, span};
 use crate::passes::rows::{Layout, Rows};
+use crate::passes::step_lookup::StepLookup;
 
 pub(in crate::passes) static PASS: Pass = Pass {
     reads: timeline::READS,
@@ -116,13 +117,14 @@ fn sighted(rank: &Rank, sites: &Sites) -> Result<Vec<Compilation>> {
     })?;
 
     let steps = rank.steps_in_order()?;
+    let lookup = StepLookup::of(&steps);
     let function = |site: Option<u32>| sites.get(site?).compiled.as_ref();
     let (mut all, mut last_tid) = (Vec::<Compilation>::new(), None);
     for ((tid, times, site), is_first) in seen.into_iter().zip(is_first) {
-        let begun = steps[..steps.partition_point(|it| it.span.start < times.end)].last();
-        let step = begun
-            .filter(|it| it.span.end >= times.end)
-            .map(|it| it.step);
+        let mut step = None;
+        lookup.share_of(tid, &(times.end - 1..times.end), |it, _| {
+            step = Some(it.step)
+        });
         let is_same_thread = last_tid.replace(tid) == Some(tid);
         let goes_on = |last: &&mut Compilation| {
             let is_near =

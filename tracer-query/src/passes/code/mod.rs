@@ -15,8 +15,9 @@ use rustc_hash::FxHashMap;
 
 use self::sites::Sites;
 use self::timeline::{Event, Place};
-use super::idle::by_step;
+
 use super::rank::Rank;
+use super::step_lookup::StepLookup;
 use crate::parts::Snapshot;
 
 /// What a [`Cost`] is the time of.
@@ -44,6 +45,7 @@ pub fn costs(
 ) -> Result<Vec<Cost>> {
     let rank = Rank::one(trace, rank, timeline::READS)?;
     let (sites, steps) = (Sites::read(&rank)?, rank.steps_in_order()?);
+    let steps = StepLookup::of(&steps);
     let mut sums = FxHashMap::<(Place, bool, usize), i64>::default();
     let mut add = |place, step, on_device, ns| {
         if let Some(group) = group_of(step, on_device) {
@@ -51,10 +53,18 @@ pub fn costs(
         }
     };
     timeline::sweep(&rank, &sites, |event| {
-        if let Event::Time { place, times, .. } = event {
-            by_step(&steps, times, |step, it| {
-                add(place, step, false, it.end - it.start)
+        if let Event::Time {
+            tid, place, times, ..
+        } = event
+        {
+            let mut rest_ns = times.end - times.start;
+            steps.share_of(tid, &times, |step, it| {
+                rest_ns -= it.end - it.start;
+                add(place, Some(step.step), false, it.end - it.start);
             });
+            if rest_ns > 0 {
+                add(place, None, false, rest_ns);
+            }
         }
     })?;
     timeline::work(&rank, &sites, |place, step, ns| {

@@ -1,4 +1,4 @@
-//! Finds the steps that stand out, and says how each differs from a usual one.
+//! Finds the steps that stand out, and says how each differs from a usual one of its phase.
 
 use std::collections::BTreeMap;
 
@@ -6,24 +6,26 @@ use anyhow::Result;
 use datafusion::arrow::array::RecordBatch;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_store::Table;
+use tracer_store::rows::{Label, StepPhase};
 use tracer_store::sites::Activity;
 
 use super::compilations;
 use super::sites::Sites;
 use super::timeline::{self, Event, Place};
 use crate::parts::known;
-use crate::passes::idle::{self, by_step};
+use crate::passes::idle;
 use crate::passes::pace::Paces;
 use crate::passes::pass::Pass;
 use crate::passes::rank::{Rank, Step, span};
 use crate::passes::rows::{Layout, Rows};
+use crate::passes::step_lookup::StepLookup;
 use crate::passes::step_parts::{self, StepParts};
 
 pub(in crate::passes) static PASS: Pass = Pass {
     reads: idle::READS,
     makes: &[Layout::view(
         "slow_steps",
-        "step dur_ns usual_ns label cause cause_ns source_line layer",
+        "step dur_ns usual_ns label cause cause_ns source_line layer phase",
     )],
     run,
 };
@@ -54,35 +56,77 @@ type Spot<'a> = (&'a str, Option<usize>, bool);
 #[derive(Default)]
 struct Survey<'a> {
     contents: FxHashMap<i64, Contents>,
-    /// Over all steps, and in each of the longest.
-    totals: FxHashMap<Spot<'a>, i64>,
+    /// Of the steps that have one.
+    phases: FxHashMap<i64, StepPhase>,
+    /// Over all steps of each phase, and in each of the longest.
+    totals: FxHashMap<Option<StepPhase>, FxHashMap<Spot<'a>, i64>>,
     longest: FxHashMap<i64, FxHashMap<Spot<'a>, i64>>,
+}
+
+/// The steps of one phase.
+struct Kind<'a> {
+    steps: Vec<&'a Step>,
+    usual_ns: i64,
+    slow: Vec<&'a Step>,
 }
 
 fn run(rank: &Rank, paces: &Paces) -> Result<Vec<RecordBatch>> {
     let (steps, mut rows) = (paces.of(rank)?, Rows::new(&PASS.makes[0]));
-    let least_ns = steps.iter().map(length).min().unwrap_or(0);
-    if steps.len() < LEAST_STEPS || steps.iter().all(|it| length(it) <= least_ns + least_ns / 4) {
+    let mut by_phase = BTreeMap::<_, Vec<_>>::new();
+    (steps.iter()).for_each(|it| {
+        by_phase
+            .entry(it.phase.map(Label::text))
+            .or_default()
+            .push(it)
+    });
+    by_phase.retain(|_, steps| {
+        let least_ns = steps.iter().map(|it| length(it)).min().unwrap_or(0);
+        steps.len() >= LEAST_STEPS && steps.iter().any(|it| length(it) > least_ns + least_ns / 4)
+    });
+    if by_phase.is_empty() {
         return Ok(vec![rows.finish(rank.rank)?]);
     }
     let sites = Sites::read(rank)?;
     let survey = Survey::of(rank, &sites, &steps)?;
     let labels = survey.labels(&steps);
-    let unlabelled = steps.iter().filter(|it| !labels.contains_key(&it.step));
-    let (usual_ns, limit_ns) = usual(unlabelled.map(length).collect())
-        .or_else(|| usual(steps.iter().map(length).collect()))
-        .unwrap_or_default();
-    let mut slow: Vec<_> = steps.iter().filter(|it| length(it) > limit_ns).collect();
-    if !slow.is_empty() {
-        let excused = cost_of_shapes(rank, &steps)?;
-        slow.retain(|it| length(it) - excused.get(&it.step).unwrap_or(&0) > limit_ns);
+    let mut kinds = Vec::new();
+    for steps in by_phase.into_values() {
+        let all = || steps.iter().copied();
+        let unlabelled = all().filter(|it| !labels.contains_key(&it.step));
+        let (usual_ns, limit_ns) = usual(unlabelled.map(length).collect())
+            .or_else(|| usual(all().map(length).collect()))
+            .unwrap_or_default();
+        let mut slow: Vec<_> = all().filter(|it| length(it) > limit_ns).collect();
+        if !slow.is_empty() {
+            let excused = cost_of_shapes(rank, &steps)?;
+            slow.retain(|it| length(it) - excused.get(&it.step).unwrap_or(&0) > limit_ns);
+        }
+        if !slow.is_empty() {
+            kinds.push(Kind {
+                steps,
+                usual_ns,
+                slow,
+            });
+        }
     }
-    if slow.is_empty() {
-        return Ok(vec![rows.finish(rank.rank)?]);
+    if !kinds.is_empty() {
+        let parts = step_parts::of_rank(rank)?;
+        for kind in &kinds {
+            describe(kind, (&survey, &sites), (&labels, &parts), &mut rows);
+        }
     }
+    Ok(vec![rows.finish(rank.rank)?])
+}
 
+/// Adds a row for each slow step.
+fn describe(
+    kind: &Kind<'_>,
+    (survey, sites): (&Survey<'_>, &Sites),
+    (labels, parts): (&FxHashMap<i64, &'static str>, &BTreeMap<i64, StepParts>),
+    rows: &mut Rows,
+) {
+    let (steps, usual_ns, slow) = (&kind.steps, kind.usual_ns, &kind.slow);
     let numbers: FxHashSet<_> = slow.iter().map(|it| it.step).collect();
-    let parts = step_parts::of_rank(rank)?;
     let usual_steps = steps.iter().filter(|it| !numbers.contains(&it.step));
     let probed = usual_steps.clone().filter(|it| it.probed).count();
     let usual_parts = mean_parts(
@@ -90,7 +134,11 @@ fn run(rank: &Rank, paces: &Paces) -> Result<Vec<RecordBatch>> {
             .filter(|it| it.probed || probed == 0)
             .filter_map(|it| parts.get(&it.step)),
     );
-    let mut usual_spots = survey.totals.clone();
+    let mut usual_spots = survey
+        .totals
+        .get(&steps[0].phase)
+        .cloned()
+        .unwrap_or_default();
     for (spot, ns) in numbers
         .iter()
         .filter_map(|it| survey.longest.get(it))
@@ -136,9 +184,9 @@ fn run(rank: &Rank, paces: &Paces) -> Result<Vec<RecordBatch>> {
                 spot.as_ref()
                     .and_then(|it| Some(sites.layers[it.2?].label()))
                     .as_deref(),
-            );
+            )
+            .text(step.phase.map(Label::text));
     }
-    Ok(vec![rows.finish(rank.rank)?])
 }
 
 fn length(step: &Step) -> i64 {
@@ -146,7 +194,7 @@ fn length(step: &Step) -> i64 {
 }
 
 /// How much more than the others each step may have paid for its operators' shapes.
-fn cost_of_shapes(rank: &Rank, steps: &[Step]) -> Result<FxHashMap<i64, i64>> {
+fn cost_of_shapes(rank: &Rank, steps: &[&Step]) -> Result<FxHashMap<i64, i64>> {
     let mut costs = FxHashMap::default();
     rank.scan(Table::Ops, &["step", "input_shapes"], |it| {
         let (numbers, shapes) = (it.integers("step"), it.text("input_shapes"));
@@ -192,13 +240,17 @@ fn cause_name(part: &str) -> &str {
 impl<'a> Survey<'a> {
     fn of(rank: &Rank, sites: &'a Sites, steps: &[Step]) -> Result<Self> {
         let (mut survey, on_host) = (Self::default(), rank.steps_in_order()?);
+        let on_host = StepLookup::of(&on_host);
+        survey.phases = (steps.iter().filter_map(|it| Some((it.step, it.phase?)))).collect();
         let mut longest: Vec<_> = steps.iter().collect();
         longest.sort_by_key(|it| -length(it));
         let longest = longest.iter().take(MOST_PLACED);
         survey.longest = longest.map(|it| (it.step, FxHashMap::default())).collect();
         timeline::sweep(rank, sites, |event| match event {
-            Event::Time { place, times, .. } => by_step(&on_host, times, |step, it| {
-                survey.add(sites, (place, false), step, it.end - it.start);
+            Event::Time {
+                tid, place, times, ..
+            } => on_host.share_of(tid, &times, |step, it| {
+                survey.add(sites, (place, false), Some(step.step), it.end - it.start);
             }),
             Event::Operator {
                 place,
@@ -218,10 +270,8 @@ impl<'a> Survey<'a> {
                 .for_each(|it| survey.add(sites, (it, true), step, ns));
         })?;
         for compilation in compilations::find(rank, sites)? {
-            by_step(&on_host, compilation.times, |step, it| {
-                step.inspect(|&step| {
-                    survey.contents.entry(step).or_default().compilation_ns += it.end - it.start
-                });
+            on_host.share(&compilation.times, |step, it| {
+                survey.contents.entry(step.step).or_default().compilation_ns += it.end - it.start
             });
         }
         // Uprobes see `torch.save` where there are no sites.
@@ -232,16 +282,10 @@ impl<'a> Survey<'a> {
                 it.integers("dur_ns"),
             );
             for row in (0..it.len()).filter(|&row| details.get(row) == "torch.save") {
-                by_step(
-                    &on_host,
-                    span(starts.value(row), durations.value(row)),
-                    |step, it| {
-                        step.inspect(|&step| {
-                            survey.contents.entry(step).or_default().checkpoint_ns +=
-                                it.end - it.start
-                        });
-                    },
-                );
+                let times = span(starts.value(row), durations.value(row));
+                on_host.share(&times, |step, it| {
+                    survey.contents.entry(step.step).or_default().checkpoint_ns += it.end - it.start
+                });
             }
         })?;
         Ok(survey)
@@ -261,7 +305,13 @@ impl<'a> Survey<'a> {
             self.contents.entry(step).or_default().checkpoint_ns += ns;
         }
         let spot = (line, place.layer(sites), on_device);
-        *self.totals.entry(spot).or_default() += ns;
+        let phase = self.phases.get(&step).copied();
+        *self
+            .totals
+            .entry(phase)
+            .or_default()
+            .entry(spot)
+            .or_default() += ns;
         if let Some(spots) = self.longest.get_mut(&step) {
             *spots.entry(spot).or_default() += ns;
         }

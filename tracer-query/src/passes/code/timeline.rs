@@ -14,21 +14,12 @@ use tracer_store::{Source, Table};
 
 use super::sites::Sites;
 use crate::parts::{Columns, Decode, InStartOrder, Text, known};
+pub(super) use crate::passes::idle::READS;
 use crate::passes::ids::Ids;
 use crate::passes::intervals::{Span, Union, length_within, within};
 use crate::passes::rank::{Rank, span};
-
-pub(super) const READS: &[(Table, &str)] = &[
-    (Table::Ops, "start_ns"),
-    (Table::Sites, "id"),
-    (Table::Stays, "start_ns"),
-    (Table::ThreadStates, "start_ns"),
-    (Table::Stalls, "start_ns"),
-    (Table::Kernels, "start_ns"),
-    (Table::Copies, "start_ns"),
-    (Table::Steps, "step"),
-    (Table::Sources, "start_ns"),
-];
+use crate::passes::step_lookup::StepLookup;
+use crate::passes::{pace, serving};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct Place {
@@ -316,9 +307,26 @@ fn threads(rank: &Rank, sites: &Sites) -> Result<FxHashMap<i64, Thread>> {
         .max_by_key(|&(tid, count)| (count, tid))
         .map(|it| *it.0);
     let mut stays = FxHashMap::<i64, Vec<_>>::default();
+    let steps = rank.steps()?;
+    let own = StepLookup::of(&steps);
+    let is_server = steps.iter().any(|it| it.tid.is_some());
+    let between = match is_server {
+        true => serving::pauses(rank, &pace::steps(rank)?)?.work(),
+        false => Vec::new(),
+    };
     scan_stays(rank, sites, |tid, times, site, basis| {
-        if counts.contains_key(&tid) {
-            stays.entry(tid).or_default().push((times, site, basis));
+        if !counts.contains_key(&tid) {
+            return;
+        }
+        let mut keep = |times: Span| stays.entry(tid).or_default().push((times, site, basis));
+        // The line at which a server waits for work costs it nothing.
+        if is_server && sites.get(site).calls.is_empty() {
+            own.share_of(tid, &times, |_, part| keep(part));
+            if basis != Basis::Asleep {
+                within(&times, &between).for_each(keep);
+            }
+        } else {
+            keep(times);
         }
     })?;
     let thread = |tid| Thread {

@@ -14,6 +14,7 @@ use crate::passes::idle;
 use crate::passes::intervals::{Span, length_within};
 use crate::passes::pace::Paces;
 use crate::passes::rank::{Rank, Step, labels};
+use crate::passes::step_lookup::StepLookup;
 
 /// A rank that has steps.
 pub(super) struct Member {
@@ -23,6 +24,8 @@ pub(super) struct Member {
     pub on_host: Vec<Step>,
     /// For each step, whether its work was recorded or, in a job without a device, its operators.
     pub is_recorded: Vec<bool>,
+    /// For each step, whether another thread's is under way beside it. Such a step is read alone.
+    pub is_crowded: Vec<bool>,
     /// The place of each step's number.
     pub places: FxHashMap<i64, usize>,
     pub meetings: Meetings,
@@ -44,7 +47,15 @@ impl Member {
                 true => 10 * length_within(&it.span, &watched) >= 9 * length(&it.span),
                 false => it.probed && !is_blind,
             };
+            let lookup = StepLookup::of(&steps);
+            let is_crowded = |step: &Step| {
+                let mut has_other = false;
+                lookup.share(&step.span, |it, _| has_other |= it.tid != step.tid);
+                has_other
+            };
+            let is_crowded = steps.iter().map(is_crowded).collect();
             Ok(Self {
+                is_crowded,
                 is_recorded: steps.iter().map(is_recorded).collect(),
                 places: steps.iter().map(|it| it.step).zip(0..).collect(),
                 on_host: rank.steps_in_order()?,
@@ -65,7 +76,27 @@ impl Member {
             return false;
         };
         let is_next = before.step.checked_add(1) == Some(step.step);
-        is_next && self.is_recorded[place - 1] && self.is_recorded[place]
+        let is_plain = |place: usize| self.is_recorded[place] && !self.is_crowded[place];
+        is_next && is_plain(place - 1) && is_plain(place)
+    }
+
+    /// Whether the step at `place` follows the one before with no pause, as a request may have.
+    pub fn adjoins(&self, place: usize) -> bool {
+        self.follows(place) && {
+            let (before, step) = (&self.steps[place - 1], &self.steps[place]);
+            step.tid.is_none() || step.span.start <= before.span.end
+        }
+    }
+
+    /// `places`, and as many of the steps of `wanted` around them as can be read with them.
+    pub fn around(&self, places: &Range<usize>, wanted: Range<usize>) -> Range<usize> {
+        if self.is_crowded[places.start] {
+            return places.clone();
+        }
+        let end = wanted.end.min(self.steps.len());
+        let before = (wanted.start..places.start).rfind(|&it| self.is_crowded[it]);
+        let after = (places.end..end).find(|&it| self.is_crowded[it]);
+        before.map_or(wanted.start, |it| it + 1)..after.unwrap_or(end)
     }
 
     /// On the clock that the ranks share.

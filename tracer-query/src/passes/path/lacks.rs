@@ -29,6 +29,8 @@ pub(super) struct Evidence {
     has_stream_waits: bool,
     has_meetings: bool,
     has_two_steps: bool,
+    has_requests: bool,
+    has_crowds: bool,
     work_ns: i64,
     unlinked_ns: i64,
     /// Of collectives whose other ranks are not in the trace.
@@ -43,6 +45,8 @@ impl Evidence {
         self.has_stream_waits |= slice.calls.iter().any(|it| is_stream_wait(slice, it));
         self.has_meetings |= slice.member.meetings.late_ns().is_some();
         self.has_two_steps |= slice.steps.len() > 1;
+        self.has_requests |= slice.member.steps[slice.steps.start].tid.is_some();
+        self.has_crowds |= slice.only_tid.is_some();
         let launched = slice
             .work
             .iter()
@@ -115,13 +119,17 @@ impl Evidence {
             "The trace has no waits between streams, so predictions know only of those that held work \
              up, and may be too high."
         });
-        let single = (!self.has_two_steps && self.has_launches).then_some(
+        let single = (!self.has_two_steps && self.has_launches && !self.has_requests).then_some(
             "No two steps in a row were recorded, so predictions leave out how one overlaps the next.",
         );
         let left_out = self.ranks_left_out.then_some(
             "Some ranks have no steps at the time of the others', and predictions leave them out.",
         );
-        let others = [unmatched, unordered, single, left_out]
+        let served = self.has_requests.then_some(match self.has_crowds {
+            true => "Predictions are of one request's own time, and take the requests beside it to stay as they are.",
+            false => "Predictions are of the steps' own time, and leave out the host's between them.",
+        });
+        let others = [unmatched, unordered, single, left_out, served]
             .into_iter()
             .flatten();
         unlinked

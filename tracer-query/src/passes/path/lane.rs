@@ -2,8 +2,9 @@
 //!
 //! The threads that launch a job's work take turns, as the main thread and autograd's do, and so are
 //! one lane. Any other thread, such as one that prefetches, keeps its distance from that lane.
+//! So do the threads of other requests.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_join::idle::{Cause, ThreadId};
 use tracer_store::event::{CallClass, SpanKind};
 
@@ -76,14 +77,16 @@ impl Lane {
 
         let ops = innermost_ops(slice);
         let ops_of = |thread: Option<ThreadId>| ops.get(&slice.host.tid(thread?));
+        let main = slice
+            .host
+            .main_thread()
+            .filter(|_| requests(slice).next().is_none());
         let mut stretches = Vec::new();
         for (mut times, cause, thread, is_dispatch) in doings {
             while !times.is_empty() {
                 let (now, mut until) = (times.start, times.end);
                 let wait = holder(&waits, |it| &it.times, now, &mut until);
-                let mut threads = [thread, slice.host.main_thread()]
-                    .into_iter()
-                    .filter_map(ops_of);
+                let mut threads = [thread, main].into_iter().filter_map(ops_of);
                 let op =
                     threads.find_map(|ops| Some(ops[holder(ops, |it| &it.0, now, &mut until)?].1));
                 stretches.push(Stretch {
@@ -120,10 +123,21 @@ fn holder<T>(all: &[T], times: impl Fn(&T) -> &Span, time: i64, until: &mut i64)
     holds.then_some(place)
 }
 
+/// The thread and the host's end of each of the slice's steps that is a request.
+fn requests<'a>(slice: &'a Slice<'_>) -> impl Iterator<Item = (i64, i64)> + 'a {
+    let steps = slice.member.on_host[slice.steps.clone()].iter();
+    steps.filter_map(|it| Some((it.tid?, it.span.end)))
+}
+
 /// The submissions of the lane's threads, each with its place.
 fn calls_in_lane<'a>(slice: &'a Slice<'_>) -> Vec<(usize, &'a Call)> {
     let mut calls = Vec::from_iter(slice.calls.iter().enumerate());
     calls.retain(|(_, it)| it.class != CallClass::Other);
+    let serving = FxHashSet::from_iter(requests(slice).map(|it| it.0));
+    if !serving.is_empty() {
+        calls.retain(|(_, it)| serving.contains(&slice.host.tid(it.thread)));
+        return calls;
+    }
     let mut counts = FxHashMap::<u32, f64>::default();
     (calls.iter()).for_each(|(_, it)| *counts.entry(it.thread.0).or_default() += 1.0);
     let least = LEAST_SHARE * counts.values().copied().fold(0.0, f64::max);
@@ -132,7 +146,7 @@ fn calls_in_lane<'a>(slice: &'a Slice<'_>) -> Vec<(usize, &'a Call)> {
     calls
 }
 
-/// The time up to the end of each call goes by that call's thread.
+/// The time up to the end of each call, and of each request, goes by its thread.
 fn doings(slice: &Slice<'_>, calls: &[(usize, &Call)]) -> Vec<Doing> {
     let (mut all, mut now) = (Vec::new(), slice.times.start);
     let mut add = |thread: Option<ThreadId>, end_ns: i64, is_between_launches: bool| {
@@ -150,11 +164,16 @@ fn doings(slice: &Slice<'_>, calls: &[(usize, &Call)]) -> Vec<Doing> {
         }
     };
     let mut last: Option<&Call> = None;
+    let mut ends = requests(slice).peekable();
     for &(_, call) in calls {
+        while let Some((tid, end_ns)) = ends.next_if(|it| it.1 <= call.times.start) {
+            add(slice.host.thread_of(Some(tid)), end_ns, false);
+        }
         let is_between = !call.blocks && last.is_none_or(|it| !it.blocks);
         add(Some(call.thread), call.times.end, is_between);
         last = Some(call);
     }
+    ends.for_each(|(tid, end_ns)| add(slice.host.thread_of(Some(tid)), end_ns, false));
     add(
         slice.host.main_thread().or(last.map(|it| it.thread)),
         slice.times.end,
@@ -202,7 +221,7 @@ fn blocked_calls(slice: &Slice<'_>, streams: &Streams<'_>, calls: &[(usize, &Cal
 }
 
 fn exchanges(doings: &[Doing], streams: &Streams<'_>) -> Vec<Wait> {
-    use Cause::*;
+    use Cause::{Asleep, Communication, Gil, Preempted};
     let is_idle = |it: &Doing| matches!(it.1, Communication | Preempted | Gil | Asleep);
     let wait = |pause: &[Doing]| {
         let mut waiting = pause.iter().filter(|it| it.1 == Communication);

@@ -57,7 +57,7 @@ pub(super) fn path<'a>(window: &'a Window<'_>, rank: usize, step: usize) -> Vec<
     let next = own
         .steps
         .get(step + 1)
-        .filter(|_| member.follows(place + 1));
+        .filter(|_| member.adjoins(place + 1));
     let last = next
         .unwrap_or(&own.steps[step])
         .ends()

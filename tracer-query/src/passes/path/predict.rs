@@ -16,6 +16,8 @@ use super::window::Window;
 
 /// About how many stored rows are replayed.
 const ROWS: usize = 150_000;
+/// Requests that overlap are read one at a time, so more than this many are sampled.
+const MOST_ALONE: usize = 48;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Replay {
@@ -113,12 +115,11 @@ pub(super) fn predict(members: &[&Member], questions: &[Vec<Change>]) -> Result<
         return refuse(TOO_LARGE);
     }
     let rows: usize = members.iter().map(|it| it.rows_per_step()).sum();
-    let sample = Sample::of(
-        &guide.steps,
-        &usable,
-        |it| guide.follows(it),
-        (ROWS / rows).max(2),
-    );
+    let most = match guide.is_crowded.contains(&true) {
+        true => (ROWS / rows).min(MOST_ALONE),
+        false => ROWS / rows,
+    };
+    let sample = Sample::of(&guide.steps, &usable, |it| guide.follows(it), most.max(2));
 
     let (mut evidence, mut timed) = (Evidence::default(), BTreeSet::new());
     let (mut as_recorded, mut wholes) = (Tally::default(), Tally::default());

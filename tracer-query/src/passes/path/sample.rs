@@ -130,6 +130,7 @@ mod tests {
             span: 0..host_ns,
             host_ns,
             probed: true,
+            ..Step::default()
         };
         lengths.zip(0..).map(step).collect()
     }

@@ -84,6 +84,8 @@ pub(super) struct Slice<'a> {
     pub steps: Range<usize>,
     /// Of those steps, on the host.
     pub times: Span,
+    /// The thread of a request that runs beside others, which are then no part of its lane.
+    pub only_tid: Option<i64>,
     pub names: Names,
     pub sites: Sites,
     pub host: Host,
@@ -117,7 +119,9 @@ impl<'a> Slice<'a> {
             }
         });
         let (host, launches) = idle::read_host(&rank)?;
+        let is_alone = steps.len() == 1 && member.is_crowded[steps.start];
         let mut slice = Self {
+            only_tid: first.tid.filter(|_| is_alone),
             member,
             steps,
             names: Names::default(),
@@ -221,6 +225,7 @@ impl<'a> Slice<'a> {
                 let times = span(starts.value(row), durations.value(row).max(0));
                 let step = known(&steps, row);
                 let place = step.and_then(|it| self.member.places.get(&it));
+                let place = place.filter(|_| self.only_tid.is_none());
                 let is_later = place.map_or(times.start >= end_ns, |&it| it >= self.steps.end);
                 if is_later || times.end <= self.times.start {
                     continue;

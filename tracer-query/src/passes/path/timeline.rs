@@ -91,7 +91,8 @@ pub(super) fn of(members: &[&Member], own: &Member, place: usize) -> Result<Opti
     let end = own
         .on_host
         .partition_point(|it| it.span.start < step.span.end);
-    let around = place.saturating_sub(1)..end.clamp(place + 2, place + 8).min(own.steps.len());
+    let wanted = place.saturating_sub(1)..end.clamp(place + 2, place + 8);
+    let around = own.around(&(place..place + 1), wanted);
     let window = Window::read(members.iter().map(|&it| (it, it.beside(own, &around))))?;
     let is_own = |it: &RankWindow<'_>| {
         it.slice.rank.rank == own.rank.rank && it.slice.steps.contains(&place)
@@ -203,7 +204,7 @@ fn gaps(slice: &Slice<'_>, place: usize) -> Result<Vec<TimelineGap>> {
     };
     if slice.member.rank.work().next().is_some() {
         idle::explain_devices(&slice.rank, &slice.host, &slice.launches, steps, &mut add)?;
-    } else if let Some(thread) = slice.host.main_thread() {
+    } else if let Some(thread) = slice.host.thread_of(steps[0].tid) {
         (slice.host).split(thread, steps[0].span.clone(), &mut |times, cause| {
             add(None, times, cause)
         });

@@ -63,12 +63,14 @@ fn windows(members: &[Member]) -> Vec<Vec<Range<usize>>> {
     let (mut windows, mut rows) = (vec![vec![0..0; members.len()]], 0);
     for (_, member) in steps {
         let last = windows.len() - 1;
-        windows[last][member].end += 1;
-        rows += sizes[member];
-        if rows >= most {
+        let (own, is_crowded) = (&windows[last][member], &members[member].is_crowded);
+        if rows >= most || !own.is_empty() && (is_crowded[own.start] || is_crowded[own.end]) {
             windows.push(windows[last].iter().map(|it| it.end..it.end).collect());
             rows = 0;
         }
+        let last = windows.len() - 1;
+        windows[last][member].end += 1;
+        rows += sizes[member];
     }
     windows
 }
@@ -81,10 +83,8 @@ fn batches(
     let own = members.iter().zip(steps).filter(|it| !it.1.is_empty());
     let window = Window::read(own.clone().map(|(member, places)| {
         let lead = QUEUED_ROWS.div_ceil(member.rows_per_step());
-        (
-            member,
-            places.start.saturating_sub(lead)..member.steps.len().min(places.end + 1),
-        )
+        let wanted = places.start.saturating_sub(lead)..places.end + 1;
+        (member, member.around(places, wanted))
     }))?;
     let ranks = window.ranks.iter().enumerate().zip(own.map(|it| it.1));
     let batch = |((rank, own), places): ((usize, &RankWindow<'_>), &Range<usize>)| {
