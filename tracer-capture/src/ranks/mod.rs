@@ -269,7 +269,7 @@ impl Coordinator<'_, '_> {
         };
         let registration = &self.output.registration;
         let was_running = matches!(start, Start::Running);
-        let is_aligned = was_running && matches!(status, RankStatus::Rank(_));
+        let is_aligned = was_running && seen.is_in_lockstep(status);
         let mailbox = Mailbox::new(Instructions {
             place: status.number().and_then(|it| self.free_place(it, None)),
             shift: Some(0).filter(|_| !is_aligned),

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use tracer_process::job::Group;
+use tracer_process::job::{Group, ServerRole, ServerTitle};
 
 use crate::session::mailbox::Work;
 
@@ -14,6 +14,8 @@ pub struct Seen {
     pub elder: Option<usize>,
     /// Whether the user gave its pid.
     pub is_given: bool,
+    /// Its part in an inference server.
+    pub title: Option<ServerTitle>,
     pub group: Option<Group>,
     /// The rank in the environment that it started with.
     pub hint: Option<u32>,
@@ -49,6 +51,18 @@ impl Seen {
     pub fn grouped(&self) -> Option<u32> {
         Some(self.group.filter(|it| it.size != Some(1))?.rank)
     }
+
+    /// Whether it takes its steps together with rank 0. A server's other replicas do not.
+    pub fn is_in_lockstep(&self, status: RankStatus) -> bool {
+        matches!(status, RankStatus::Rank(rank) if self.title.is_none() || self.grouped() == Some(rank))
+    }
+
+    /// Whether it runs a server's model, though no request may have come. An engine that does so
+    /// itself has a group, and one with workers has none.
+    fn serves(&self) -> bool {
+        self.title
+            .is_some_and(|it| it.role == ServerRole::Worker || self.group.is_some())
+    }
 }
 
 impl RankStatus {
@@ -60,15 +74,36 @@ impl RankStatus {
     }
 }
 
+/// The data-parallel rank of a server's worker, from its own title or its engine's.
+fn replica(it: &Seen, all: &[Seen]) -> Option<u32> {
+    it.title?.replica.or_else(|| all[it.elder?].title?.replica)
+}
+
+/// Whether replicas each have a group of their own, and so the same ranks in it.
+fn has_separate_replicas(all: &[Seen]) -> bool {
+    let mut replicas = BTreeMap::new();
+    let mut known = all
+        .iter()
+        .filter_map(|it| it.grouped().zip(replica(it, all)));
+    known.any(|(rank, replica)| *replicas.entry(rank).or_insert(replica) != replica)
+}
+
 /// Without `may_guess`, as in a trace that another capture made, only the job gives ranks.
 pub fn decide(all: &[Seen], may_guess: bool) -> Vec<RankStatus> {
     let elders = |it: &Seen| std::iter::successors(it.elder, |&it| all[it].elder);
-    let is_worker = |it: &Seen| it.work == Work::StepsOrKernels;
+    // A fork has its parent's title.
+    let serves = |it: &Seen| it.serves() && !elders(it).any(|at| all[at].serves());
+    let is_worker = |it: &Seen| it.work == Work::StepsOrKernels || serves(it);
     // A child inherits its parent's environment, and a fork its memory too.
     let own = |it: &Seen, rank: fn(&Seen) -> Option<u32>| {
         rank(it).filter(|_| it.is_given || it.elder.is_none_or(|at| rank(&all[at]) != rank(it)))
     };
-    let grouped = |it: &Seen| own(it, Seen::grouped);
+    let are_separate = has_separate_replicas(all);
+    let grouped = |it: &Seen| {
+        let first = replica(it, all).filter(|_| are_separate).zip(it.group);
+        let first = first.and_then(|(replica, group)| replica.checked_mul(group.size?));
+        own(it, Seen::grouped)?.checked_add(first.unwrap_or(0))
+    };
     let hinted = |it: &Seen| own(it, |it| it.hint);
 
     let mut launches = vec![false; all.len()];
@@ -77,11 +112,16 @@ pub fn decide(all: &[Seen], may_guess: bool) -> Vec<RankStatus> {
             elders(it).for_each(|at| launches[at] = true);
         }
     }
+    let mut hosts_server = vec![false; all.len()];
+    for it in all.iter().filter(|it| it.title.is_some()) {
+        elders(it).for_each(|at| (hosts_server[at], launches[at]) = (true, true));
+    }
     // A process outside the group takes none of the group's numbers, not even another node's.
     let sizes = all.iter().filter(|it| grouped(it).is_some());
     let lowest = sizes.filter_map(|it| it.group?.size).max().unwrap_or(0);
     let is_child = |it: &Seen| !it.is_given && it.elder.is_some();
     let needs = |at: usize| match &all[at] {
+        it if serves(it) => Work::Little,
         _ if launches[at] => Work::StepsOrKernels,
         it if is_child(it) || lowest > 0 && !it.is_given => it.needs.max(Work::Operators),
         it => it.needs,
@@ -111,9 +151,15 @@ pub fn decide(all: &[Seen], may_guess: bool) -> Vec<RankStatus> {
     for at in order {
         let (it, needs) = (&all[at], needs(at));
         let waits = |at: usize| all[at].is_asleep && all[at].group.is_none();
-        let is_promising = !launches[at] && elders(it).all(waits) && (it.is_lively || it.is_given);
+        let is_promising = match hosts_server[at] {
+            // A script that has started a server may also train.
+            true => it.is_given && it.title.is_none(),
+            false if it.title.is_some() => true,
+            false => !launches[at] && elders(it).all(waits) && (it.is_lively || it.is_given),
+        };
         let status = match statuses[at] {
             Some(status) => status,
+            None if hosts_server[at] && it.title.is_some() && !is_worker(it) => RankStatus::Helper,
             None if is_child(it) && !is_worker(it) && elders(it).any(|at| is_worker(&all[at])) => {
                 RankStatus::Helper
             }
@@ -123,7 +169,7 @@ pub fn decide(all: &[Seen], may_guess: bool) -> Vec<RankStatus> {
                 is_promising,
             },
             None => {
-                let wishes = [it.number, it.hint].into_iter().flatten();
+                let wishes = [replica(it, all), it.number, it.hint].into_iter().flatten();
                 let mut numbers = wishes.chain(lowest..).filter(|&it| it >= lowest);
                 let number = numbers
                     .find(|it| !holders.contains_key(it))
@@ -184,6 +230,11 @@ mod tests {
                 hint: Some(rank),
                 ..self
             }
+        }
+
+        fn titled(self, command: &str) -> Self {
+            let title = ServerTitle::of(command);
+            Self { title, ..self }
         }
 
         fn working(self) -> Self {
@@ -268,6 +319,50 @@ mod tests {
             root().with_hint(6).in_group(0, 1),
         ];
         assert_eq!(decide(&all, true), [Rank(1), Rank(6)]);
+    }
+
+    #[test]
+    fn a_servers_workers_are_its_ranks_before_any_request_has_come() {
+        let engine = Seen::default().titled("VLLM::EngineCore");
+        assert_eq!(decide(&[engine.in_group(0, 1)], true), [Guess(0)]);
+        let worker = child(0).titled("VLLM::Worker");
+        let alone = [engine, worker.in_group(0, 1)];
+        assert_eq!(decide(&alone, true), [Helper, Guess(0)]);
+        let fork = child(1).titled("VLLM::Worker").in_group(1, 2);
+        let two = [engine, worker.in_group(1, 2), worker.in_group(0, 2), fork];
+        assert_eq!(decide(&two, true), [Helper, Rank(1), Rank(0), Helper]);
+    }
+
+    #[test]
+    fn a_busy_script_leaves_rank_0_to_the_server_that_it_started() {
+        let script = Seen {
+            is_asleep: false,
+            ..root()
+        };
+        let all = [script, child(0).titled("sglang::scheduler").in_group(0, 1)];
+        assert_eq!(
+            decide(&all, true),
+            [trial(Work::StepsOrKernels, true), Guess(0)]
+        );
+    }
+
+    #[test]
+    fn replicas_follow_one_another_unless_they_share_a_group() {
+        let scheduler = |replica: u32, rank, size| {
+            let title = format!("sglang::scheduler_DP{replica}_TP{rank}");
+            Seen::default().titled(&title).in_group(rank, size)
+        };
+        let apart = [(1, 1), (0, 0), (1, 0), (0, 1)].map(|it| scheduler(it.0, it.1, 2));
+        assert_eq!(decide(&apart, true), [3, 0, 2, 1].map(Rank));
+        let shared = [(0, 0), (1, 1)].map(|it| scheduler(it.0, it.1, 2));
+        assert_eq!(decide(&shared, true), [0, 1].map(Rank));
+        let single = [1, 0].map(|it| scheduler(it, 0, 1));
+        assert_eq!(decide(&single, true), [1, 0].map(Guess));
+
+        let engine = |replica| Seen::default().titled(&format!("VLLM::EngineCore_DP{replica}"));
+        let worker = |elder| child(elder).titled("VLLM::Worker_TP1").in_group(1, 2);
+        let all = [engine(1), worker(0), engine(0), worker(2)];
+        assert_eq!(decide(&all, true), [Helper, Rank(3), Helper, Rank(1)]);
     }
 
     #[test]

@@ -6,7 +6,6 @@ use tracer_store::Error;
 
 use super::alignment::{Numbering, align};
 use super::output::ForeignSteps;
-use super::status::RankStatus;
 use super::{Coordinator, SessionHandle};
 use crate::clock::Clock;
 use crate::windows::Windows;
@@ -57,7 +56,7 @@ impl Coordinator<'_, '_> {
             return Ok(());
         }
         sharing.aligned = Instant::now();
-        let is_ranked = |it: &&mut SessionHandle<'_>| matches!(it.status, RankStatus::Rank(_));
+        let is_ranked = |it: &&mut SessionHandle<'_>| it.seen.is_in_lockstep(it.status);
         let mut ranks: Vec<_> = self.sessions.iter_mut().filter(is_ranked).collect();
         for session in &mut ranks {
             let messages = session.mailbox.messages();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use tracer_process::job::{Group, Groups, Hint, Job, LibraryKind};
+use tracer_process::job::{Group, Groups, Hint, Job, LibraryKind, ServerRole, ServerTitle};
 
 use super::status::Seen;
 
@@ -89,11 +89,14 @@ impl Tree {
         let known = Known::refresh(earlier.remove(&pid), job);
         let (job, hint, load) = (Arc::clone(&known.job), known.job.hint(), known.load);
         let place = self.candidates.len();
-        let is_candidate = known.is_traceable && !job.is_launcher();
+        let title = ServerTitle::of(&known.command);
+        let is_front_end = title.is_some_and(|it| it.role == ServerRole::FrontEnd);
+        let is_candidate = known.is_traceable && !job.is_launcher() && !is_front_end;
         if is_candidate {
             let seen = Seen {
                 elder: elder.replace(place),
                 is_given,
+                title,
                 group: known.group,
                 hint: hint.map(|it| it.number),
                 is_asleep: load.is_some_and(|it| it < ASLEEP),

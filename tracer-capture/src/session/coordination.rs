@@ -80,6 +80,10 @@ impl Session<'_> {
                 .failed
                 .take_if(|it| it.time_ns < last.start_ns);
             track.meetings = self.log.recorder.meetings();
+        } else if self.last_step.is_none() {
+            // Only the join finds the steps of a job that marks none.
+            (track.starts, track.meetings) =
+                (self.log.recorder.starts(), self.log.recorder.meetings());
         }
         self.steps.extend(steps);
     }

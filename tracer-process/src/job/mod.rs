@@ -6,6 +6,7 @@ pub mod libraries;
 pub mod memory;
 pub mod modules;
 mod ranks;
+mod servers;
 mod sleepers;
 pub mod unwind;
 
@@ -27,6 +28,7 @@ pub use self::groups::{Group, Groups, Unfinished};
 pub use self::libraries::open_regular;
 pub use self::libraries::{Library, LibraryKind, Mapped};
 pub use self::ranks::{Hint, is_launcher, setting};
+pub use self::servers::{ServerRole, ServerTitle};
 
 pub const NEEDS_ROOT: &str = "run systrace as root, with sudo";
 

@@ -19,7 +19,7 @@ const VARIABLES: [&str; 7] = [
 ];
 
 /// Programs, and Python's modules. Some import torch, and none trains.
-const LAUNCHERS: [&str; 12] = [
+const LAUNCHERS: [&str; 14] = [
     "torchrun",
     "deepspeed",
     "horovodrun",
@@ -32,7 +32,11 @@ const LAUNCHERS: [&str; 12] = [
     "deepspeed.launcher.launch",
     "horovod.runner.launch",
     "accelerate.commands.launch",
+    "vllm.entrypoints.openai.api_server",
+    "sglang.launch_server",
 ];
+/// With `serve`, these run their models in other processes.
+const SERVERS: [&str; 2] = ["vllm", "sglang"];
 
 /// What multiprocessing and Inductor start beside a worker.
 const HELPERS: [&str; 2] = [
@@ -111,7 +115,8 @@ pub fn is_launcher<'a>(command: impl IntoIterator<Item = &'a OsStr>) -> bool {
         },
         first => first,
     };
-    program.is_some_and(|it| LAUNCHERS.contains(&it))
+    let serves = names.next() == Some("serve");
+    program.is_some_and(|it| LAUNCHERS.contains(&it) || serves && SERVERS.contains(&it))
 }
 
 /// What the command would find in the variable, unless that is nothing.
@@ -140,6 +145,8 @@ mod tests {
         let is = |command: &str| is_launcher(command.split(' ').map(OsStr::new));
         assert!(is("/env/bin/python3.11 /env/bin/torchrun train.py"));
         assert!(is("python -u -W ignore -m torch.distributed.run train.py"));
+        assert!(is("python /env/bin/vllm serve gpt2"));
+        assert!(!is("python /env/bin/vllm bench latency"));
         assert!(!is("python train.py --backend deepspeed"));
     }
 }
