@@ -129,6 +129,14 @@ WORKLOADS = [
         cycles=6,
         fills_cache=True,
     ),
+    Workload(
+        "decode",
+        "bench.decode:distilgpt2",
+        "cuda",
+        (UNTRACED, PROFILER, CUPTI, STANDARD),
+        {STANDARD.name: 0.25},
+        fills_cache=True,
+    ),
 ]
 
 # What the simulator charges a launch while CUPTI is on, in the parts that train without a pause.

@@ -54,6 +54,21 @@ pub fn run_import(checkout: &Checkout, options: &[OsString]) -> Result<()> {
         .run()
 }
 
+pub fn run_serving(checkout: &Checkout, options: &[OsString]) -> Result<()> {
+    let python = Environment::with_torch(checkout, DEFAULT_TORCH)?.python();
+    let vllm = Environment::with_vllm(checkout)?.python();
+    let systrace = cargo::systrace(checkout, Profile::Release)?;
+    sim_gpu::build(checkout, &python)?;
+    Root::obtain("the benchmark, but not the build,")?
+        .command(checkout, &python)
+        .args(sim_gpu::launcher(checkout))
+        .arg(&python)
+        .args(["-m", "bench.serving"])
+        .args(options)
+        .envs([("SYSTRACE", systrace), ("SYSTRACE_TEST_VLLM", vllm)])
+        .run()
+}
+
 /// For a benchmark that needs nothing but the binary.
 pub fn run_module(checkout: &Checkout, module: &str) -> Result<()> {
     let python = Environment::with_torch(checkout, DEFAULT_TORCH)?.python();

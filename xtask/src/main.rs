@@ -42,6 +42,14 @@ enum Task {
     TestKernel,
     /// Run the manual's Spark queries on real Spark, beside systrace
     Spark,
+    /// Trace a real vLLM server on the simulated GPU
+    Vllm,
+    /// Measure memory and the time to stop in a long capture of a busy vLLM server
+    #[command(disable_help_flag = true)]
+    BenchServing {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        options: Vec<OsString>,
+    },
     /// Attach to jobs or launch them 1,000 times, with faults, and check that they are unharmed
     #[command(disable_help_flag = true)]
     Soak {
@@ -124,6 +132,8 @@ fn perform(task: Task, checkout: &Checkout) -> Result<()> {
         Task::Test(options) => test::run(checkout, &options),
         Task::TestKernel => test_kernel::run(checkout),
         Task::Spark => test::run_spark(checkout),
+        Task::Vllm => test::run_vllm(checkout),
+        Task::BenchServing { options } => bench::run_serving(checkout, &options),
         Task::BenchRanks => bench::run_module(checkout, "bench.ranks"),
         Task::BenchScale => bench::run_module(checkout, "bench.scale"),
         Task::Soak { options } => soak::run(checkout, &options),

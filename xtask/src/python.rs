@@ -52,6 +52,10 @@ impl Environment {
         Self::with_only(checkout, "spark")
     }
 
+    pub fn with_vllm(checkout: &Checkout) -> Result<Self> {
+        Self::with_only(checkout, "vllm")
+    }
+
     pub fn with_xla(checkout: &Checkout) -> Result<Self> {
         Self::with_only(checkout, "xla")
     }

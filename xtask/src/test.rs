@@ -1,4 +1,4 @@
-//! `cargo xtask test` and `cargo xtask spark`.
+//! `cargo xtask test`, `cargo xtask spark` and `cargo xtask vllm`.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -134,6 +134,12 @@ pub fn run_spark(checkout: &Checkout) -> Result<()> {
         "tests/test_spark.py",
         ("SYSTRACE_TEST_SPARK", spark),
     )
+}
+
+/// Apart from the rest, as vLLM is a large install and takes minutes to start.
+pub fn run_vllm(checkout: &Checkout) -> Result<()> {
+    let vllm = Environment::with_vllm(checkout)?.python();
+    run_file(checkout, "tests/test_vllm.py", ("SYSTRACE_TEST_VLLM", vllm))
 }
 
 /// For tests that skip unless `variable` names what they need.
