@@ -20,14 +20,18 @@ inside AS (
     SELECT rank, op_name(parent_id) AS name, sum(dur_ns) AS inside_ns
     FROM ops
     WHERE op_kind(parent_id) = 'op' AND op_status(parent_id) IN ('ok', 'unwound')
+      AND name NOT LIKE 'Compile#%' -- It lies beside the compiler's own spans, and covers them.
     GROUP BY 1, 2
 ),
 launched AS (
-    SELECT rank, CASE WHEN op_inferred THEN op_name ELSE op_name(coalesce(graph_op_id, op_id)) END AS name,
+    SELECT rank,
+           CASE WHEN op_inferred THEN op_name
+                WHEN op_kind(graph_op_id) = 'op' THEN op_name(graph_op_id)
+                ELSE op_name(op_id) END AS name,
            sum(dur_ns) AS gpu_ns,
-           sum(CASE WHEN op_inferred OR graph_op_id IS NOT NULL THEN dur_ns END) AS inferred_gpu_ns
+           sum(CASE WHEN op_inferred OR op_kind(graph_op_id) = 'op' THEN dur_ns END) AS inferred_gpu_ns
     FROM gpu_work
-    WHERE op_inferred IS TRUE OR op_kind(coalesce(graph_op_id, op_id)) = 'op'
+    WHERE op_inferred IS TRUE OR op_kind(graph_op_id) = 'op' OR op_kind(op_id) = 'op'
     GROUP BY 1, 2
 )
 SELECT own.rank, own.name, calls, total_ns, total_ns - coalesce(inside_ns, 0) AS self_ns, gpu_ns,

@@ -281,7 +281,7 @@ impl<'a> Session<'a> {
         match action {
             Action::Switch(mode) => self.mode = mode,
             Action::SampleShapes(ops) => self.device.sample_shapes(ops),
-            Action::HandOver(provider) => self.host.provider = provider,
+            Action::HandOver(provider) => self.host.hand_over(provider, &mut self.log),
             Action::Ready => self.mailbox.messages().stage = Stage::Ready,
             Action::Begin(begin_ns) => {
                 self.begin(begin_ns);

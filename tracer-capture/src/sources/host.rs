@@ -57,6 +57,8 @@ pub struct Host {
     pub router: Router,
     /// The sources whose libraries are probed.
     planned: Vec<Source>,
+    /// The frameworks of the job that uprobes cannot see.
+    unprobed: Vec<&'static str>,
     /// What is to be said if uprobes come to serve.
     caveats: Vec<String>,
     /// Since when operators have been recorded.
@@ -97,6 +99,7 @@ impl Host {
             launch_probes: LaunchProbePolicy::default(),
             router,
             planned: Vec::new(),
+            unprobed: Vec::new(),
             caveats: Vec::new(),
             ops_since_ns: None,
             last_switched_on_ns: i64::MAX,
@@ -170,17 +173,24 @@ impl Host {
         self.probes.as_mut().map_or(Ok(()), Probes::stop)
     }
 
-    /// Takes a library in. One that cannot be probed costs only what it would have shown.
-    pub fn adopt(&mut self, job: &Job, found: Found, log: &mut SourceLog) {
-        if let Some(name) = found
-            .kind
-            .framework()
-            .filter(|_| found.kind != LibraryKind::Torch)
-            && self.provider != OpsProvider::Sidecar
+    pub fn hand_over(&mut self, provider: OpsProvider, log: &mut SourceLog) {
+        self.provider = provider;
+        for name in self
+            .unprobed
+            .iter()
+            .filter(|_| provider != OpsProvider::Sidecar)
         {
             let note = format!("only the sidecar sees {name}'s steps and operators, and it is off");
             log.warn(Source::Ops, &note);
         }
+    }
+
+    /// Takes a library in. One that cannot be probed costs only what it would have shown.
+    pub fn adopt(&mut self, job: &Job, found: Found, log: &mut SourceLog) {
+        let framework = found.kind.framework();
+        self.unprobed
+            .extend(framework.filter(|_| found.kind != LibraryKind::Torch));
+        self.hand_over(self.provider, log);
         let (Some(probes), Some(planned)) = (&mut self.probes, found.planned) else {
             return;
         };

@@ -45,6 +45,8 @@ pub struct HostLog {
     exchanges: Union,
     /// A graph fetches on a thread of TensorFlow's, while its caller waits.
     graph_fetches: Vec<Span>,
+    /// Those that Python asks for itself. Only their own thread waits for them.
+    eager_fetches: Vec<Span>,
     calls_programs: bool,
 }
 
@@ -61,6 +63,9 @@ impl HostLog {
         }
         if programs::is_fetch(name) && name.ends_with("::DoCompute") {
             self.graph_fetches.push(times.clone());
+        }
+        if name == "IteratorGetNext" {
+            self.eager_fetches.push(times.clone());
         }
         match kind {
             SpanKind::Python => {}
@@ -130,6 +135,15 @@ impl HostLog {
 
     /// `ops_recorded` says when ops were, if the trace has any.
     pub fn finish(mut self, ops_recorded: impl IntoIterator<Item = Span>) -> Host {
+        self.eager_fetches.sort_unstable_by_key(|it| it.start);
+        self.graph_fetches.retain(|fetch| {
+            let begun = self
+                .eager_fetches
+                .partition_point(|it| it.start <= fetch.start);
+            self.eager_fetches[..begun]
+                .last()
+                .is_none_or(|it| it.end < fetch.end)
+        });
         for thread in self.threads.iter_mut().filter(|it| it.marks_steps) {
             (self.graph_fetches.iter()).for_each(|it| thread.fetches.add(it.clone()));
         }

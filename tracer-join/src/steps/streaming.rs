@@ -278,7 +278,9 @@ impl Steps {
             (Phase::Named | Phase::NamedOp, true) => {
                 self.offer(Clue::Named, boundary(StepSource::Named));
             }
-            (Phase::Function, true) => self.offer(Clue::Function, boundary(StepSource::Function)),
+            (Phase::Function, true) if passes == 0 => {
+                self.offer(Clue::Function, boundary(StepSource::Function))
+            }
             (Phase::Backward, true) => self.begin_pass(),
             (Phase::Backward, false) => self.offer(Clue::Backward, boundary(StepSource::Backward)),
             (Phase::Optimizer, false) => self.end_update(boundary(StepSource::Optimizer)),
@@ -306,6 +308,10 @@ impl Steps {
             if let Some(last) = self.candidates.pop_back() {
                 self.offer(Clue::Optimizer, last);
             }
+        }
+        if self.clue == Clue::Function {
+            // PyTorch trains, so that function only fed it.
+            self.clue = Clue::Unmarked;
         }
         self.confirm_pending();
         self.strengthen(Clue::Backward);

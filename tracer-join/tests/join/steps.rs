@@ -9,6 +9,7 @@ use crate::capture::{Capture, SECOND};
 /// - `f` forward, `d` a fetch from a DataLoader, `z` zero_grad, `u` GradScaler.update
 /// - `b` backward, `B` the same with another nested on the autograd thread
 /// - `o` an optimizer, `O` a subclass of one, `C` one whose closure does the passes
+/// - `j` a call of another framework's compiled function
 /// - `.` a second passes
 fn play(c: &mut Capture, script: &str) {
     let optimizer = "Optimizer.step#SGD.step";
@@ -29,6 +30,7 @@ fn play(c: &mut Capture, script: &str) {
             'o' => c.span(Annotation, optimizer, |_| ()),
             'O' => c.span(Annotation, "Optimizer.step#Mine.step", |c| play(c, "of")),
             'C' => c.span(Annotation, optimizer, |c| play(c, "zfbzfb")),
+            'j' => c.span(Annotation, "Step#augment", |_| ()),
             '.' => c.wait(SECOND),
             _ => assert_eq!(letter, ' '),
         }
@@ -154,6 +156,15 @@ fn a_compiled_optimizer_falls_back_to_zero_grad_and_then_to_backward() {
 fn inference_falls_back_to_the_dataloader() {
     assert_eq!(steps("df df d df df"), [(DataLoader, 0); 3]);
     assert_eq!(steps("df df df dfbo dfbo df df"), [(Optimizer, 1)]);
+}
+
+#[test]
+fn a_compiled_function_gives_steps_unless_pytorch_trains() {
+    assert_eq!(steps("jf jf jf"), [(Function, 0); 2]);
+    let mut c = Capture::new();
+    play(&mut c, "j fbo j fbo j fbo");
+    c.finish();
+    assert!(c.rows.steps.iter().map(|it| it.source).eq([Optimizer; 2]));
 }
 
 #[test]

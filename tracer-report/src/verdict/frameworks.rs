@@ -7,7 +7,10 @@ use crate::facts::Report;
 impl Report {
     fn framework(&self) -> Option<Framework> {
         let mut spans = self.operators.rows.iter();
-        spans.find_map(|it| framework_of(&it.name))
+        // The costliest comes first. A PyTorch job may use another framework for its data.
+        let first =
+            spans.find(|it| it.name.starts_with("aten::") || framework_of(&it.name).is_some());
+        framework_of(&first?.name)
     }
 
     pub(super) fn compiler(&self) -> &'static str {

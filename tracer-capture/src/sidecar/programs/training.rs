@@ -102,7 +102,7 @@ impl Training {
             self.chosen = Some(rival);
         }
         if let Some(chosen) = &mut self.chosen {
-            chosen.last_ns = time_ns;
+            (chosen.calls, chosen.last_ns) = (chosen.calls.saturating_add(1), time_ns);
             self.rivals.retain(|it| it.beats(chosen));
         }
         true
@@ -136,7 +136,10 @@ impl Training {
         let may_follow = self.chosen.is_none_or(|chosen| {
             let is_alike = rival.likeness == chosen.likeness;
             let is_silent = rival.last_ns - chosen.last_ns > SILENCE_NS;
+            // One that was chosen for its name and never came again only set the job up.
+            let was_set_up = chosen.calls <= 2 && rival.calls >= 2 * RARE;
             rival.beats(&chosen)
+                || was_set_up && rival.likeness >= Likeness::Step
                 || is_alike && !chosen.beats(rival) && rival.calls >= SUCCESSOR_CALLS
                 || is_silent && (is_alike || rival.likeness > Likeness::Aside)
         });
@@ -199,6 +202,12 @@ mod tests {
             let calls = format!("create_train_state {}", turn.repeat(20));
             assert_eq!(steps(&calls), vec![function; 20 - missed], "{turn}");
         }
+    }
+
+    #[test]
+    fn a_function_that_sets_training_up_gives_way() {
+        let calls = format!("make_train_state {}", "update ".repeat(20));
+        assert_eq!(steps(&calls)[1..], ["update"; 9]);
     }
 
     #[test]

@@ -77,9 +77,10 @@ impl Framework for Jax {
         if !functions.arrange() {
             standing.warnings.push(UNSEEN.into());
         }
+        // Its profiler may start before any function has run, and must then get CUPTI.
+        let found = jaxlib.traceme.as_ref().filter(|it| it.1.switch());
         // Many jobs only import JAX, and are spared `TraceMe`.
         if functions::have_run() {
-            let found = jaxlib.traceme.as_ref().filter(|it| it.1.switch());
             RECORDER.arrange("jaxlib", found.map(|it| &it.0), level, standing);
         }
         Ok(())
