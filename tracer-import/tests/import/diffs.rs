@@ -93,7 +93,12 @@ impl Job {
             for (op, kernel, times) in &self.ops {
                 let [host, device] = times.map(|us| (us * (1.0 + drift + noise())).round() as i64);
                 let id = events.len() + 1;
-                events.extend(self.records_ops.then(|| span("cpu_op", op, now + 1, host)));
+                // A job without marks has no period either.
+                let op = match self.marks_steps {
+                    true => op.clone(),
+                    false => format!("{op}_{number}"),
+                };
+                events.extend(self.records_ops.then(|| span("cpu_op", &op, now + 1, host)));
                 events.extend([
                     launch(now + 2, 2, id),
                     launched(kernel, now + 1 + host, device, id),

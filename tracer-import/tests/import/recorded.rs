@@ -33,7 +33,7 @@ fn real_files_have_their_plain_counts() {
             "{name}"
         );
         assert_eq!(
-            trace.count("steps WHERE source = 'profiler' AND tid IS NULL"),
+            trace.count("steps WHERE phase IS NULL"),
             count(&plain["profiler_step_events_cpu"]),
             "{name}"
         );

@@ -145,7 +145,7 @@ fn real_traces_get_their_bound_and_their_vendors_tool() {
             "compute",
             "rocprof-compute",
         ),
-        ("jax-mi300-8gpu.json.gz", "between_steps", "rocprof-compute"),
+        ("jax-mi300-8gpu.json.gz", "host", "rocprof-compute"),
         ("ascend-level1-rank0.json.gz", "communication", "msprof"),
         ("nsys-2026-h100-2gpu.sqlite.gz", "copies", "Nsight Compute"),
         ("v100-dlrm-8rank", "launches", "Collectives are passed over"),

@@ -448,6 +448,29 @@ fn inference_after_a_long_set_up_has_all_its_steps() {
 }
 
 #[test]
+fn layers_that_each_wait_and_threads_that_share_a_step_are_no_steps() {
+    let mut job = Job::bare();
+    for _ in 0..5 {
+        job.ops("embedding");
+        for layer in 0..8 {
+            job.block(layer);
+            job.c.wait(2 * MS);
+        }
+    }
+    assert!(job.finish().iter().all(|it| it.dur_ns > 14 * MS));
+
+    let mut job = Job::bare();
+    for _ in 0..5 {
+        for tid in 1..5 {
+            job.c.tid = Tid(tid);
+            job.ops(if tid == 1 { "conv2d" } else { "copy_ mm add" });
+        }
+        job.c.wait(20 * MS);
+    }
+    assert_eq!(job.finish(), []);
+}
+
+#[test]
 fn loading_weights_is_no_step_where_only_launches_show() {
     let mut job = Job::bare();
     for _ in 0..300 {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use tracer_store::coverage::NEVER;
 
 use super::dispatches::Dispatch;
 use super::{PAUSE_NS, weigh_gap};
@@ -107,6 +108,19 @@ impl<'a> Stream<'a> {
             let shared = thread.iter().filter(|it| its_work.contains(&it.identity()));
             2 * shared.count() >= thread.len()
         });
+        // Threads that run no Python may each be doing their share of a step that another began.
+        let has_leader = others
+            .iter()
+            .copied()
+            .flatten()
+            .any(|it| it.is_model_work());
+        let is_of_calls = busiest.iter().any(|it| it.purpose == Purpose::Launches);
+        if main.len() > 1
+            && (has_leader || is_of_calls)
+            && busiest.iter().all(|it| it.stack.is_none())
+        {
+            return None;
+        }
         let workers = others.iter().filter(|it| it[0].stack.is_none());
         let workers_ns: i64 = workers.map(|it| busy_ns(it)).sum();
         let (dispatches, mut start) = (main.concat(), 0);
@@ -208,8 +222,15 @@ impl<'a> Stream<'a> {
         }
         let each = || repeats.iter().map(|it| &self.dispatches[it.clone()]);
         let longest_gap = |it: &[&Dispatch]| it[1..].iter().map(|it| it.gap_ns()).max();
+        // Nothing is known of the time before a thread's first, unless each repeat has a new thread.
+        let mut gaps: Vec<_> = each().map(|it| it[0].gap_ns()).collect();
+        if 2 * gaps.iter().filter(|&&it| it == NEVER).count() <= gaps.len() {
+            gaps.iter_mut()
+                .filter(|it| **it == NEVER)
+                .for_each(|it| *it = 0);
+        }
         let level = Level {
-            gap_ns: median(each().map(|it| it[0].gap_ns()))?,
+            gap_ns: median(gaps.into_iter())?,
             inner_gap_ns: median(each().map(|it| longest_gap(it).unwrap_or(0)))?,
             dur_ns: median(each().map(|it| it[it.len() - 1].start_ns - it[0].start_ns))?,
             anchor,

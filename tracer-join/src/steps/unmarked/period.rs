@@ -85,7 +85,9 @@ fn choose<'a>(stream: &Stream, levels: &'a [Level], is_ripe: bool) -> Option<&'a
     for (index, level) in levels.iter().enumerate() {
         let has = |purpose| usual_of(stream, level).any(|it| it.purpose == purpose);
         let (rarer, has_layers) = (rarer_than(stream, level), level.size >= 2 * levels[0].size);
-        if rests_between(level)
+        // A job may wait for the device after each layer.
+        let is_part = index + 1 < levels.len() && rarer.iter().any(|it| it.is_model_work());
+        if rests_between(level) && !is_part
             || calls_model(stream, level, &rarer)
             || has_layers && has(Purpose::Embeds)
         {
