@@ -49,7 +49,9 @@ def test_a_fit_host(tmp_path):
 def test_a_fit_job_is_left_as_it_was(gpu_job, trace):
     gpu_job.load("device.small")
     findings = doctor("--pid", gpu_job.pid)
-    assert {findings[it]["status"] for it in [*OF_THE_HOST, *OF_THE_JOB, "driver"]} == {"ok"}
+    statuses = {it: findings[it]["status"] for it in [*OF_THE_HOST, *OF_THE_JOB, "driver"]}
+    assert {it for it, status in statuses.items() if status != "ok"} == {"frameworks"}
+    assert statuses["frameworks"] == "skipped"
     version = gpu_job.call("importlib.metadata.version", "torch").partition("+")[0]
     assert_says(findings["torch"], "ok", f"PyTorch {version}:")
     assert findings["glibc"]["found"] == os.confstr("CS_GNU_LIBC_VERSION").split()[1]

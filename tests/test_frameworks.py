@@ -129,7 +129,7 @@ def test_a_new_shape_names_the_function_that_is_compiled_again(running, trace):
 
 @on("keras-tensorflow", "old-keras", "keras-jax")
 def test_a_slow_pipeline_gives_the_verdict_input(running, trace):
-    running.ask("set", "input_seconds", 0.04)
+    running.ask("set", "input_seconds", 0.08)
     record(running, trace)
     running.ask("set", "input_seconds", 0)
     verdict = report(trace.path)["verdict"]

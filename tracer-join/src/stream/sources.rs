@@ -96,10 +96,7 @@ impl Join {
                 // computed again speaks for itself.
                 let is_own =
                     |it: Provenance| !it.is_backward || called.has_layer || it.site.is_none();
-                if let Some(span) = spans
-                    .innermost()
-                    .filter(|it| it.kind != SpanKind::Annotation && is_own(it.provenance))
-                {
+                if let Some(span) = spans.innermost().filter(|it| is_own(it.provenance)) {
                     span.provenance.site = Some(called.site);
                     waiting.host.ops.trace_to(span.serial, span.provenance);
                 }

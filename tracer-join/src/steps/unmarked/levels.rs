@@ -45,8 +45,13 @@ struct Place {
 }
 
 impl Place {
-    /// A step starts after a long gap, in an outer frame that goes back, or with an embedding.
-    fn of(before: Option<&Dispatch>, now: &Dispatch) -> Self {
+    /// A step starts after a long gap, in an outer frame that goes back, or on its way to an
+    /// embedding.
+    /// `ahead` begins with the dispatch itself.
+    fn of(before: Option<&Dispatch>, ahead: &[&Dispatch]) -> Self {
+        let (now, mut soon) = (ahead[0], ahead.iter().take(4));
+        let embeds = (soon.find(|it| matches!(it.purpose, Purpose::Computes | Purpose::Embeds)))
+            .is_some_and(|it| it.purpose == Purpose::Embeds);
         let weigh_move = |before: &Dispatch| {
             let (before, now) = (&before.stack.as_ref()?.path, &now.stack.as_ref()?.path);
             let (depth, way) = Move::between(before, now).unwrap_or((now.len(), Move::Forward));
@@ -54,7 +59,7 @@ impl Place {
         };
         Self {
             count: 1,
-            gaps: weigh_gap(now) + 1.5 * f64::from(now.purpose == Purpose::Embeds),
+            gaps: weigh_gap(now) + 1.5 * f64::from(embeds),
             moves: before.and_then(weigh_move).map_or((0, 0.0), |it| (1, it)),
         }
     }
@@ -157,7 +162,7 @@ impl<'a> Stream<'a> {
         for thread in &self.threads {
             for index in thread.clone() {
                 let before = (index > thread.start).then(|| self.dispatches[index - 1]);
-                let seen = Place::of(before, self.dispatches[index]);
+                let seen = Place::of(before, &self.dispatches[index..thread.end]);
                 let so_far = &self.identities[thread.start..=index];
                 for anchor in CONTEXTS.iter().filter_map(|&it| Anchor::of(so_far, it)) {
                     places.entry(anchor).or_default().add(seen);

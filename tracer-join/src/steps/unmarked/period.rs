@@ -61,11 +61,12 @@ impl Period {
 
     /// `identities` are those of its thread's latest dispatches, and end with its own.
     pub fn turn(&self, dispatch: &Dispatch, identities: &[u64]) -> Turn {
+        let gap_ns = dispatch.gap_ns();
+        let is_other_work = gap_ns > self.longest_gap_ns && !self.is_usual(dispatch.identity());
+        let is_astride = gap_ns > self.longest_gap_ns.max(IDLE_NS) && !self.is_start_known;
         if self.anchor.ends(identities) {
             Turn::Starts(None)
-        } else if dispatch.gap_ns() > self.longest_gap_ns && !self.is_usual(dispatch.identity()) {
-            Turn::Leaves
-        } else if dispatch.gap_ns() > self.longest_gap_ns.max(IDLE_NS) && !self.is_start_known {
+        } else if is_other_work || is_astride {
             Turn::Leaves
         } else {
             Turn::Continues
