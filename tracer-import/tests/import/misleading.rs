@@ -167,7 +167,7 @@ fn the_parts_of_a_change_add_up_and_name_the_input() {
         .collect();
     assert_eq!(number(&changes["dataloader"]), -79_950_000.0);
     assert_eq!(number(&changes["device: compute"]), -1_000_000.0);
-    assert_has(&found["conclusion"], "DataLoader");
+    assert_has(&found["conclusion"], "the input pipeline");
     assert_lacks(&found["conclusion"], "aten::mm");
 }
 

@@ -151,12 +151,12 @@ fn every_value_lands_in_its_column() {
     assert_eq!(
         table(Table::Kernels),
         [
-            "34359738369|17179869185|1|graph|k()|4294967295|41|0|7|NULL|NULL|+50|900|1|2|3|4|5|6|32|1024|a \"b\"\n|false"
+            "34359738369|17179869185|1|graph|k()|4294967295|41|0|7|NULL|NULL|+50|900|1|2|3|4|5|6|32|1024|a \"b\"\n|false|NULL|NULL"
         ]
     );
     assert_eq!(
         table(Table::Copies),
-        ["51539607553|17179869185|1|graph|DtoH|4294967295|41|0|7|9|NULL|+50|900|64|true"]
+        ["51539607553|17179869185|1|graph|DtoH|4294967295|41|0|7|9|NULL|+50|900|64|true|NULL|NULL"]
     );
     assert_eq!(
         table(Table::Processes),

@@ -12,6 +12,8 @@ use crate::steps::call_stack::{CallStack, InFunction, mix};
 use crate::time::SECOND;
 
 const MAX_WAITING: usize = 1 << 19;
+/// More than a job makes while they wait, and than the join holds.
+const MAX_CALLS: usize = 1 << 17;
 const MAX_THREADS: usize = 1 << 15;
 /// CUPTI reports late and out of order. A call waits until one this much later has come, or for at
 /// most the longer time.
@@ -136,7 +138,7 @@ impl Dispatches {
 
     pub fn call(&mut self, call: &ApiCall) {
         self.replays_graphs |= call.class == CallClass::GraphLaunch;
-        if !self.has_operators && call.class != CallClass::Other && self.calls.len() < MAX_WAITING {
+        if !self.has_operators && call.class != CallClass::Other && self.calls.len() < MAX_CALLS {
             if self.latest_call_ns.is_none() {
                 self.taken_ns = self.taken_ns.min(call.start_ns - DISORDER_NS);
             }
@@ -147,7 +149,7 @@ impl Dispatches {
 
     pub fn kernel(&mut self, correlation_id: u32, name: NameId) {
         if !self.has_operators {
-            if self.kernels.len() >= MAX_WAITING {
+            if self.kernels.len() >= MAX_CALLS {
                 self.kernels.clear();
             }
             self.kernels.insert(correlation_id, name);
