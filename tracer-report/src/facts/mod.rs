@@ -69,6 +69,8 @@ plain_data! {
         /// The name of some call that launched a kernel, which tells whose device it is.
         #[serde(skip)]
         pub launch_call: Option<String>,
+        #[serde(skip)]
+        pub replays_graphs: bool,
         /// By name.
         #[serde(default)]
         pub counters: Vec<CounterRange>,

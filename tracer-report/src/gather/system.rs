@@ -87,6 +87,9 @@ pub(super) fn add_calls(engine: &Engine, report: &mut Report) -> Result<()> {
         "SELECT name FROM runtime_calls WHERE class IN ('launch', 'graph_launch') LIMIT 1",
     )?;
     report.launch_call = launches.into_iter().next().map(|it| it.name);
+    let replays: Vec<Named> =
+        engine.fetch("SELECT name FROM runtime_calls WHERE class = 'graph_launch' LIMIT 1")?;
+    report.replays_graphs = !replays.is_empty();
     Ok(())
 }
 

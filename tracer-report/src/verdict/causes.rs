@@ -62,6 +62,9 @@ impl Report {
             "launch_bound" if self.tool() == "xla" => {
                 "Launch less often: jit larger functions, or use larger batches.".to_owned()
             }
+            "launch_bound" if self.replays_graphs => "Launch less often: the job replays graphs \
+                already, so capture the work outside them too, or use larger batches."
+                .to_owned(),
             "launch_bound" if !graphs.is_empty() => format!(
                 "Launch less often: use {graphs}{}, {} or larger batches.",
                 if has_ops {

@@ -351,3 +351,12 @@ fn advice_fits_the_job_and_what_the_trace_has() {
     let hottest = Verdict::of(&report).hottest_kernel.unwrap();
     assert!(hottest.command.is_none() && hottest.text.contains("1% of the step"));
 }
+
+#[test]
+fn a_job_that_replays_graphs_is_not_told_to_use_them() {
+    let mut report = job(30, 0, 0);
+    report.launch_call = Some("cudaLaunchKernel".into());
+    assert!(report.advice("launch_bound").contains("use CUDA graphs"));
+    report.replays_graphs = true;
+    assert!(report.advice("launch_bound").contains("outside them"));
+}
