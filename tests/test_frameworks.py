@@ -94,6 +94,14 @@ def test_steps_and_operators_agree_with_the_jobs_own(running, trace):
     assert 1 / 2 < min(ours) / min(theirs[name]) < 2
 
 
+def test_a_probed_step_has_its_operators_also_as_an_idle_job_wakes(trace):
+    with start("tensorflow") as job, systrace.attach(job.pid, trace):
+        job.ask("steps", 60)
+    products = "count(*) FILTER (WHERE name LIKE '%:MatMul')"
+    each = f"SELECT {products} FROM ops JOIN steps USING (step) WHERE probed GROUP BY step"
+    assert set(trace.column(each)) == {8}
+
+
 @on("jax", "old-jax", "tensorflow", "old-keras")
 def test_the_jobs_own_profiler_comes_first(running, trace):
     def has_operators(events):

@@ -43,6 +43,9 @@ pub trait Framework {
     }
 }
 
+/// For how long a passing interruption is shown, so that the collector sees it.
+const SHOWN_TICKS: u8 = 6;
+
 /// What the frameworks have to tell the collector.
 #[derive(Default)]
 pub struct Standing {
@@ -104,6 +107,8 @@ fn serve(session: &Session) -> Result<(), String> {
         header,
         level: Level::Off,
         is_interrupted: false,
+        lasts_ticks: 0,
+        looked_ns: process::now_ns(),
         warnings: String::new(),
     };
     while session.goes_on() && header.is_ordered(order::STEPS) {
@@ -147,6 +152,9 @@ struct Switch<'a> {
     header: &'a Header,
     level: Level,
     is_interrupted: bool,
+    /// For how many more ticks that stays as it is.
+    lasts_ticks: u8,
+    looked_ns: i64,
     /// A line for each that has been given.
     warnings: String,
 }
@@ -188,8 +196,17 @@ impl Switch<'_> {
 
     fn tell(&mut self, standing: &Standing) {
         let header = self.header;
-        (header.has_late_spans).store(standing.has_late_spans.into(), Release);
-        if self.is_interrupted != standing.is_interrupted {
+        let had_late_spans = (header.has_late_spans).swap(standing.has_late_spans.into(), Release);
+        let looked_ns = std::mem::replace(&mut self.looked_ns, process::now_ns());
+        // `TraceMe` comes on after a framework's first call, so it has missed what ran since the
+        // last look.
+        let has_come_late = standing.has_late_spans && had_late_spans == 0;
+        if has_come_late && self.level > Level::Steps && !self.is_interrupted {
+            (self.is_interrupted, self.lasts_ticks) = (true, SHOWN_TICKS);
+            header.interrupted_ns.store(looked_ns, Release);
+        }
+        self.lasts_ticks = self.lasts_ticks.saturating_sub(1);
+        if self.is_interrupted != standing.is_interrupted && self.lasts_ticks == 0 {
             self.is_interrupted = standing.is_interrupted;
             (header.interrupted_ns).store(since_now(self.is_interrupted), Release);
         }
