@@ -7,6 +7,7 @@ use tracer_store::rows::Origin;
 
 use crate::communication;
 use crate::demangle::demangle;
+use crate::programs::STEP_PREFIX;
 use crate::steps::names_python_span;
 
 /// The part that a span plays in a training loop.
@@ -162,7 +163,7 @@ fn span_role(name: &str) -> (SpanKind, Role) {
         (Some(("Optimizer.step", _)), _) => annotation(Phase::Optimizer),
         (Some(("Optimizer.zero_grad", _)), _) => annotation(Phase::ZeroGrad),
         (Some(("enumerate(DataLoader)", _)), _) => annotation(Phase::DataLoader),
-        (Some(("Step", _)), _) => annotation(Phase::Function),
+        _ if name.starts_with(STEP_PREFIX) => annotation(Phase::Function),
         (_, Some(("aten", "_amp_update_scale_"))) => {
             (SpanKind::Op, Role::Phase(Phase::ScalerUpdate))
         }

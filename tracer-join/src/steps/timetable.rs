@@ -109,7 +109,9 @@ impl StepFinder {
             self.mark(tid, phase, times.clone());
         }
         let (signs, token) = (&mut self.steps.signs, SpanToken(0));
-        if kind == SpanKind::Python && signs.are_unmarked() {
+        // A named function has spans of its own, and needs no stacks.
+        let wants_stacks = signs.are_unmarked() && !self.meanings.has_step_on();
+        if kind == SpanKind::Python && wants_stacks {
             self.python.enter(tid, name, times, names);
         } else if kind == SpanKind::Op {
             let time_ns = times.start;
@@ -124,10 +126,7 @@ impl StepFinder {
                 &mut self.meanings,
                 names,
             );
-            if signs.are_unmarked()
-                && !self.meanings.has_step_on()
-                && let Some(stack) = self.python.stack(tid, time_ns)
-            {
+            if wants_stacks && let Some(stack) = self.python.stack(tid, time_ns) {
                 signs.stack(tid, &stack);
             }
             let (time_ns, ending) = (times.end, Ending::Returned);

@@ -133,13 +133,13 @@ impl Calls {
             }
             self.pairing.pop(&sighting);
             let step = steps.index.at(Some(tid), time_ns).or_else(|| {
-                let is_bare = !spans.context_at(time_ns)?.in_op();
                 // A step that was found in calls starts with a record, which follows its hit.
-                let time_ns = match &sighting {
+                let start_ns = match &sighting {
                     Sighting::Both(_, it) | Sighting::Cupti(it) => it.start_ns.max(time_ns),
                     Sighting::Probe(_) => time_ns,
                 };
-                steps.index.at_bare_call(tid, time_ns).filter(|_| is_bare)
+                let step = steps.index.at_bare_call(tid, start_ns)?;
+                (!spans.context_at(time_ns)?.in_op()).then_some(step)
             });
             let kept_since_ns = out.selector.keeps_calls_since(time_ns);
             // CUPTI starts a little before it says so, and stops a little after. Where steps are
