@@ -12,6 +12,7 @@ mod job;
 mod limits;
 mod places;
 mod properties;
+mod python_job;
 mod replay;
 mod spans;
 mod steps;
