@@ -1,10 +1,21 @@
 """Jobs that mark no steps get them all the same, and they agree with the job's own log."""
 
+import time
+
 import pytest
 from harness import systrace
+from harness.job import PAUSE
 from harness.trace import Trace, during
 
 STEPS = "SELECT *, start_ns + dur_ns AS end_ns FROM steps WHERE {} ORDER BY start_ns"
+
+
+def record(job, trace, count, *options):
+    with systrace.attach(job.pid, trace, *options):
+        log = job.run(count)
+        # A thread that was at work in a capture's last 5 ms may not have finished its request.
+        time.sleep(0.05)
+    return log
 
 
 def assert_a_step_a_pass(steps, log):
@@ -27,7 +38,8 @@ def assert_a_step_an_iteration(steps, log):
 @pytest.mark.parametrize("workload", ["generating", "beam_search"])
 def test_generate_gives_a_step_a_token_with_prefill_apart(workload, cpu_job, trace):
     cpu_job.load(f"inference.{workload}")
-    log = systrace.record(cpu_job, trace, 6)
+    cpu_job.spin(PAUSE)
+    log = record(cpu_job, trace, 6)
     assert_a_step_a_pass(trace.sql(STEPS.format(during(log))), log)
     products = f"SELECT count(*) FROM ops WHERE name = 'aten::addmm' AND {during(log)}"
     assert set(trace.column(f"{products} GROUP BY step")) == {6 * 4}
@@ -35,8 +47,7 @@ def test_generate_gives_a_step_a_token_with_prefill_apart(workload, cpu_job, tra
 
 def test_generate_can_be_named_as_the_step(cpu_job, trace):
     cpu_job.load("inference.generating")
-    with systrace.attach(cpu_job.pid, trace, "--step-on", "generate"):
-        log = cpu_job.run(6)
+    log = record(cpu_job, trace, 6, "--step-on", "generate")
     assert_a_step_an_iteration(trace.sql(STEPS.format("source = 'step_on'")), log)
 
 
@@ -44,7 +55,8 @@ def test_generate_can_be_named_as_the_step(cpu_job, trace):
 @pytest.mark.parametrize("workload", ["thread_pool", "thread_each"])
 def test_a_threaded_server_gives_its_requests_own_times(workload, options, cpu_job, trace):
     cpu_job.load(f"inference.{workload}")
-    log = systrace.record(cpu_job, trace, 15, *options)
+    cpu_job.spin(PAUSE)
+    log = record(cpu_job, trace, 15, *options)
     steps = trace.sql(STEPS.format(during(log)))
     requests = [it for entry in log for it in entry["requests"]]
     assert len(steps) == len(requests)
@@ -62,8 +74,7 @@ def test_a_threaded_server_gives_its_requests_own_times(workload, options, cpu_j
 @pytest.mark.parametrize("name", [None, "Sequential.forward", "Module.forward"])
 def test_a_loop_gives_its_steps_and_not_its_layers(name, cpu_job, trace):
     cpu_job.load("inference.plain_loop")
-    with systrace.attach(cpu_job.pid, trace, *(["--step-on", name] if name else [])):
-        log = cpu_job.run(9)
+    log = record(cpu_job, trace, 9, *(["--step-on", name] if name else []))
     steps = trace.sql(STEPS.format("true"))
     assert {it["source"] for it in steps} == {"step_on" if name else "pattern"}
     if name:
