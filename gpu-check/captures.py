@@ -18,9 +18,11 @@ from bench.job import Job
 from bench.plan import EBPF, PROFILER, STANDARD, TRANSFORMER
 from bench.rounds import scratch_path, traced_window
 from jobs.failure import require
+from jobs.process import Process
 
 # Functions of launchers.py, each with an origin that some of its kernels must have.
 LAUNCHERS = {"graph": "graph", "cudnn": "op", "nccl": "op", "triton": "compiled"}
+RECORDED_STEPS = 20
 CALLS = """
 SELECT c.name AS call, k.origin, count(*) AS kernels
 FROM kernels k JOIN steps USING (step) JOIN runtime_calls c ON c.id = k.call_id
@@ -74,6 +76,19 @@ def launch(context: Context) -> None:
         # The first step also makes the optimizer's state.
         contents = audit(context.systrace, trace, TRANSFORMER.device, skip_steps=1)
     context.figures.update(asdict(contents))
+
+
+def record(context: Context) -> None:
+    """A job that calls `systrace.record` twice gets two whole traces, and trains on."""
+    script = Path(__file__).with_name("recording_job.py")
+    with scratch_path("first") as first, scratch_path("second") as second:
+        with Process([*Job.python, script, RECORDED_STEPS, first, second]) as job:
+            require(job.wait() == 0, "the job failed")
+        context.figures["stderr"] = str(job.stderr)
+        for trace in (first, second):
+            contents = audit(context.systrace, trace, TRANSFORMER.device)
+            context.figures[trace.name] = asdict(contents)
+            require(contents.steps == RECORDED_STEPS, f"the trace has {contents.steps} steps")
 
 
 def kernel_to_op(context: Context) -> None:

@@ -31,6 +31,11 @@ def _training(model: nn.Module, loss_of: Callable[[], torch.Tensor]) -> Step:
     return step
 
 
+def plain(device: str) -> Step:
+    model, inputs = _mlp(device), torch.randn(8, 64, device=device)
+    return _training(model, lambda: model(inputs).square().mean())
+
+
 def graph(device: str) -> Step:
     """The forward and backward passes are graphs, instantiated before any tracer comes."""
     model, inputs = _mlp(device), torch.randn(8, 64, device=device)

@@ -2,13 +2,17 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
+from xml.etree import ElementTree
 
+import cmarkgfm
 import duckdb
 import pytest
 from harness import samples, systrace
 from harness.events import span, write
+from harness.reports import HOSTILE_NAMES, write_profile
 from harness.trace import Trace
 
 from jobs.process import wait_until
@@ -149,3 +153,49 @@ def test_a_trace_that_is_incomplete_or_has_losses_is_named(standard, trace):
     warnings = systrace.run("diff", standard.path, trace.path).stderr
     assert "B is incomplete" in warnings and "B has losses (7 cupti: invalid time)" in warnings
     assert "A has" not in warnings
+
+
+def rendered(markdown):
+    """As GitHub's parser sees it, with any raw HTML let through."""
+    unsafe = cmarkgfm.Options.CMARK_OPT_UNSAFE
+    page = cmarkgfm.github_flavored_markdown_to_html(markdown, unsafe)
+    return ElementTree.fromstring(f"<body>{page}</body>")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *HOSTILE_NAMES[1:],
+        r"a|b \| c\\|",
+        "`a`` @team #12 :tada: `",
+        "[x](http://127.0.0.1) www.a.io me@a.io",
+        "</details> *a* _b_ ~c~ $d$ &amp; <!--",
+    ],
+)
+def test_names_stay_text_in_markdown(name, tmp_path):
+    a = write_profile(tmp_path / "a.json", [name, "other"], kernel_us=20)
+    b = write_profile(tmp_path / "b.json", [name, "other"], shrinks=False)
+    page = rendered(systrace.output("diff", a, b, "--format", "markdown", "--names", name, "B"))
+    ours = "body p strong ul li code table thead tbody tr th td em details summary".split()
+    assert {it.tag for it in page.iter()} <= set(ours)
+    rows = [["".join(cell.itertext()) for cell in row] for row in page.iter("tr")]
+    assert all(row[1] or row[0] == "no change" for row in rows)
+    shown = name.replace("\x1b", r"\u{1b}").replace("\x9b", r"\u{9b}")
+    shown = shown.replace("\u202e", r"\u{202e}").replace("\n", r"\n")
+    assert shown in [row[0] for row in rows]
+    assert page.find("ul/li/code").text == shown
+    # GitHub links and notifies in whatever text is not code.
+    bare = [text for it in page.iter() for text in (it.tag != "code" and it.text, it.tail) if text]
+    assert not re.search(r"[@#$]|:\w+:", " ".join(bare))
+
+
+def test_markdown_has_the_gate_and_the_warnings_that_stderr_has(a, tmp_path):
+    b = steps_of(tmp_path / "b.json", [200, 201, 199, 200])
+    b.write_text(b.read_text()[:-20])
+    done = systrace.run("diff", a, b, "--fail-over", "5%", "--format", "markdown")
+    page = rendered(done.stdout)
+    assert done.returncode == 3
+    assert page.find("p/strong").text.startswith("The gate failed")
+    assert "B has losses" in "".join(page.find("blockquote").itertext())
+    step_time = ["".join(it.itertext()) for it in page.find("table/tbody/tr")]
+    assert step_time[:5] == ["Step time", "100 ms", "200 ms", "+100 ms", "+100.0%"]

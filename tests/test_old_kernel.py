@@ -12,11 +12,11 @@ from harness import gpu, job
 from harness.network import private_network
 from harness.trace import Trace, during
 from old_kernel import guest
-from old_kernel.record import STEPS
+from old_kernel.record import IS_GUEST, STEPS
 
 KERNEL = os.environ.get("SYSTRACE_TEST_KERNEL")
 TESTS = Path(__file__).parent
-CAPTURES = ["default", "capabilities", "overlayfs", "ranks"]
+CAPTURES = ["default", "capabilities", "overlayfs", "ranks", "invited"]
 # What is compared. Each has a column `t`, for the time that puts a row among the iterations.
 ROWS = {
     "ops": """SELECT o.start_ns AS t, o.rank, o.kind, o.name, p.name AS parent
@@ -84,7 +84,7 @@ def here(tmp_path_factory):
 def old(here, tmp_path_factory):
     """It comes second, since it can write neither the simulator nor Python's bytecode."""
     machine = Machine(tmp_path_factory.mktemp("old"))
-    guest.run(Path(KERNEL), machine.command, environment(), machine.folder)
+    guest.run(Path(KERNEL), machine.command, environment() | {IS_GUEST: "1"}, machine.folder)
     assert machine.read("release").startswith("6.1.")
     return machine
 
@@ -138,6 +138,13 @@ def test_nothing_is_lost(old, name):
 def test_the_sources_are_the_same(here, old, name):
     assert old.sources(name) == here.sources(name)
     assert old.trace(name).count("thread_states")
+
+
+def test_a_job_records_itself_with_its_lines_where_yama_forbids_ptrace(old):
+    assert "Yama" in old.findings("doctor-under-yama")["ptrace"]["found"]
+    trace = old.trace("invited")
+    assert trace.source("ops")["tier"] == "stubs"
+    assert trace.count("kernel_sources") == trace.count("kernels") > 0
 
 
 def test_both_ranks_have_their_collectives_from_probes(old):

@@ -1,12 +1,16 @@
 """`systrace report --html`, in the Chromium that is on PATH."""
 
+import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from harness import samples, systrace
 from harness.reports import HOSTILE_NAMES, report, write_profile
 from playwright.sync_api import expect, sync_playwright
+
+from systrace import open as open_trace
 
 H100 = samples.FIXTURES / "h100-torch.json.gz"
 PARTS = ["Overview", "Timeline", "Operators", "Kernels", "Memory", "Ranks"]
@@ -220,3 +224,17 @@ def test_it_follows_the_colour_scheme_fits_a_phone_and_needs_no_script(visit, h1
     page.emulate_media(color_scheme="light")
     assert brightness(page) > 200
     assert shown_parts(visit(h100_page, java_script_enabled=False)) == PARTS
+
+
+def test_in_a_notebook_the_tabs_work_and_the_page_stays_in_its_frame(visit, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(systrace.binary()).parent), prepend=os.pathsep)
+    shown = open_trace(write_profile(tmp_path / "t.json", HOSTILE_NAMES)).report()._repr_html_()
+    (tmp_path / "notebook.html").write_text(f"<meta charset=utf-8><h1>A notebook</h1>{shown}")
+    notebook = visit(tmp_path / "notebook.html")
+    frame = notebook.frame_locator("iframe")
+    for part in ("Kernels", "Timeline"):
+        frame.get_by_role("link", name=part).click()
+        expect(frame.locator(f"#{part.lower()}")).to_be_visible()
+        assert shown_parts(frame) == [part]
+    assert notebook.locator("body > *").count() == 2
+    assert notebook.evaluate("window.hacked") is None

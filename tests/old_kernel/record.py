@@ -22,6 +22,7 @@ from jobs import process
 
 STEPS = 4
 WITH_CAPABILITIES = as_nobody("bpf", "perfmon", "sys_ptrace", "dac_override")
+IS_GUEST = "SYSTRACE_TEST_IS_GUEST"
 START = time.monotonic()
 
 
@@ -88,6 +89,16 @@ def main(results, scratch, stack):
     together(ranks, methodcaller("call", "light.join", str(scratch / "store")))
     together(ranks, methodcaller("load", "light.train_together"))
     results.capture("ranks", os.getpid(), ranks)
+
+    if IS_GUEST in os.environ:
+        # Until the next boot no process may trace another, or open its memory.
+        Path("/proc/sys/kernel/yama/ptrace_scope").write_text("3")
+        results.doctor("doctor-under-yama", "--pid", plain.pid)
+    plain.load("light.train")
+    assert plain.call("recording.enter", str(results.folder / "invited")) is None
+    _, log, _ = [plain.run(it) for it in (3, STEPS, 1)]
+    plain.call("recording.leave")
+    results.save("invited", [log])
 
 
 if __name__ == "__main__":

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tracer_store::Progress;
+
+static HAS_ADVISED_SUDO: AtomicBool = AtomicBool::new(false);
 
 pub struct Console {
     bar: ProgressBar,
@@ -126,10 +129,16 @@ impl Drop for Console {
     }
 }
 
+/// Whether any message has given sudo as its remedy.
+pub fn has_advised_sudo() -> bool {
+    HAS_ADVISED_SUDO.load(Ordering::Relaxed)
+}
+
 /// Messages quote the job's paths and arguments, which must not drive the terminal. A closed
 /// stderr is no reason to abandon a capture.
 pub fn say(message: &str) {
     use std::io::Write;
+    HAS_ADVISED_SUDO.fetch_or(message.contains("with sudo"), Ordering::Relaxed);
     let mut line = String::from("systrace: ");
     for character in message.chars() {
         if character.is_control() && character != '\n' {

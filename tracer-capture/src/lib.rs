@@ -1,6 +1,6 @@
 //! Captures a running job: plans probes, decides what is on, and turns the sources into events.
 //!
-//! [`attach`], [`launch`] and [`watch`] are the ways in. `ranks` runs one `session` for each
+//! [`attach`], [`accept`], [`launch`] and [`watch`] are the ways in. `ranks` runs one `session` for each
 //! process. A session asks its `controller` what to do, and switches and drains its `sources`.
 // Elsewhere captures are refused, and what only injection needs lies idle.
 #![cfg_attr(not(target_arch = "x86_64"), allow(unused))]
@@ -27,8 +27,8 @@ mod start;
 pub mod waiter;
 pub mod windows;
 
-pub use self::console::say;
+pub use self::console::{has_advised_sudo, say};
 pub use self::controller::Budget;
 pub use self::options::{Level, Options};
 pub use self::session::viewer::{Sight, Viewer};
-pub use self::start::{Launched, attach, launch, watch};
+pub use self::start::{Launched, accept, attach, launch, watch};

@@ -6,9 +6,9 @@ use std::path::Path;
 use std::process::{Child, Command};
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use tracer_join::Recorder;
-use tracer_process::job::{Hint, Job, is_launcher, pid_options, setting};
+use tracer_process::job::{Hint, Invitation, Job, is_launcher, pid_options, setting};
 
 use crate::caller::Caller;
 use crate::console::{Console, say};
@@ -29,11 +29,23 @@ use crate::{ranks, waiter};
 /// Captures running processes, or the ranks that they have launched. Returns whether there is a
 /// trace, which there is not if `--ranks` selects none of them.
 pub fn attach(pids: &[u32], options: &Options) -> Result<bool> {
+    let roots = pids.iter().map(|&it| open_root(it));
+    capture_running(roots.collect::<Result<_>>()?, options)
+}
+
+/// As [`attach`], for a process that asks for it and says when to stop.
+pub fn accept(pid: u32, invitation: Invitation, options: &Options) -> Result<bool> {
+    let mut job = Job::open(pid)?;
+    job.invitation = Some(invitation);
+    ensure!(
+        job.libraries()?.iter().any(|it| it.kind.is_traceable()),
+        "this process has loaded none of libtorch, TensorFlow, JAX and CUDA: import your framework before you record"
+    );
+    capture_running(vec![Arc::new(job)], options)
+}
+
+fn capture_running(roots: Vec<Arc<Job>>, options: &Options) -> Result<bool> {
     let interrupt = Interrupt::for_capture(options.saves)?;
-    let roots: Vec<_> = pids
-        .iter()
-        .map(|&it| open_root(it))
-        .collect::<Result<_>>()?;
     let tree = Tree::new(roots);
     let seen: Vec<_> = tree.candidates.iter().map(|it| it.seen).collect();
     let mut found = decide(&seen, true);
@@ -53,8 +65,11 @@ pub fn attach(pids: &[u32], options: &Options) -> Result<bool> {
     };
     let probes = load_probes(options)?;
     let output = Output::open(options, &claim)?;
-    for pid in pids.iter().filter(|_| !has_ranks) {
-        say(&format!("waiting for the workers of process {pid}"));
+    for root in tree.roots.iter().filter(|_| !has_ranks) {
+        say(&format!(
+            "waiting for the workers of process {}",
+            root.pid()
+        ));
     }
     ranks::record(
         tree,

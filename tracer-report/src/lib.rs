@@ -5,6 +5,7 @@
 //! lay that out. The [`Summary`] of a capture shows the few facts that need little memory.
 //! [`kernels`] says what limits each kernel, from Nsight Compute's metrics.
 
+mod caveats;
 mod diff;
 pub mod facts;
 mod gather;
@@ -24,7 +25,8 @@ use anyhow::Result;
 use serde::Serialize;
 use tracer_query::text::write_inert_json;
 
-pub use self::diff::{Diff, Gate, GateOutcome, KernelDiff};
+pub use self::caveats::caveats;
+pub use self::diff::{Diff, DiffPage, Gate, GateOutcome, KernelDiff};
 pub use self::facts::Report;
 pub use self::gather::Request;
 pub use self::glance::GlancePage;

@@ -31,6 +31,13 @@ pub extern "C" fn systrace_injected(channel: c_int) {
     contain(|| session::injected(channel));
 }
 
+/// The same on a new thread, for a job that has loaded us itself. Returns whether one started.
+#[unsafe(no_mangle)]
+pub extern "C" fn systrace_invited(channel: c_int) -> c_int {
+    let start = || session::spawn(move || systrace_injected(channel));
+    c_int::from(process::without_signals(start) == Some(true))
+}
+
 /// Called by the CUDA driver while it initialises, because `CUDA_INJECTION64_PATH` names us.
 #[unsafe(no_mangle)]
 pub extern "C" fn InitializeInjection() -> c_int {

@@ -102,7 +102,7 @@ fn is_meant_for_us(channel: &Channel) -> bool {
     false
 }
 
-fn spawn(work: impl FnOnce() + Send + 'static) -> bool {
+pub fn spawn(work: impl FnOnce() + Send + 'static) -> bool {
     let thread = thread::Builder::new().spawn(move || {
         process::name_this_thread();
         work();

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use tracer_capture::caller::Caller;
-use tracer_capture::say;
+use tracer_capture::{has_advised_sudo, say};
 
 use crate::cli::{Cli, Command};
 use crate::commands::exit::{BAD_USAGE, conclude, fail};
@@ -26,8 +26,12 @@ fn main() -> ExitCode {
     if let Err(error) = unsafe { Caller::assume() } {
         return fail(&error);
     }
-    match command {
-        Command::Record(it) => commands::record::run(&it).unwrap_or_else(|error| fail(&error)),
+    let mut output = None;
+    let status = match command {
+        Command::Record(it) => {
+            output = Some(it.output.clone());
+            commands::record::run(&it).unwrap_or_else(|error| fail(&error))
+        }
         Command::Top(it) => conclude(commands::top::run(&it)),
         Command::Import(it) => conclude(commands::import::run(&it)),
         Command::Report(it) => conclude(commands::report::run(&it)),
@@ -38,5 +42,9 @@ fn main() -> ExitCode {
         Command::Doctor(it) => commands::doctor::run(&it).unwrap_or_else(|error| fail(&error)),
         Command::Completions(it) => conclude(commands::manual::completions(&it, Cli::command())),
         Command::Man => conclude(commands::manual::man_page(Cli::command())),
+    };
+    if has_advised_sudo() {
+        commands::sudo::advise(output.as_deref());
     }
+    status
 }

@@ -69,6 +69,16 @@ pub fn run_serving(checkout: &Checkout, options: &[OsString]) -> Result<()> {
         .run()
 }
 
+pub fn run_pandas(checkout: &Checkout) -> Result<()> {
+    let python = Environment::with_tools(checkout)?.python();
+    checkout
+        .command(&python)
+        .args(["-m", "bench.to_pandas"])
+        .env("SYSTRACE", cargo::systrace(checkout, Profile::Release)?)
+        .env("PYTHONPATH", checkout.root.join("python"))
+        .run()
+}
+
 /// For a benchmark that needs nothing but the binary.
 pub fn run_module(checkout: &Checkout, module: &str) -> Result<()> {
     let python = Environment::with_torch(checkout, DEFAULT_TORCH)?.python();

@@ -1,4 +1,4 @@
-//! `cargo xtask dist`: the release archive.
+//! `cargo xtask dist`: the release archive, and beside it the wheel.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -10,10 +10,10 @@ use anyhow::{Context, Result, ensure};
 use crate::cargo::Profile;
 use crate::checkout::{Checkout, entries};
 use crate::command::Run;
-use crate::{cargo, conda};
+use crate::{cargo, conda, wheel};
 
 const NAME: &str = concat!("systrace-", env!("CARGO_PKG_VERSION"), "-x86_64-linux");
-const LIMIT_MB: f64 = 50.0;
+pub const LIMIT_MB: f64 = 50.0;
 const OLDEST_GLIBC: u32 = 28;
 /// What the binary prints, and where that goes below a prefix such as /usr/local.
 const PRINTED: [(&[&str], &str); 4] = [
@@ -36,6 +36,10 @@ pub fn run(checkout: &Checkout) -> Result<()> {
     let old_glibc = conda::old_glibc(checkout)?;
     old_glibc.context("a release links to conda-forge's glibc 2.28: install micromamba")?;
     println!("{}", make(checkout, Profile::Release)?.display());
+    match checkout.prebuilt {
+        Some(_) => eprintln!("xtask: leaving out the wheel, which maturin builds from source"),
+        None => println!("{}", wheel::make(checkout, Profile::Release)?.display()),
+    }
     Ok(())
 }
 
@@ -94,8 +98,8 @@ pub fn pack(
 ) -> Result<PathBuf> {
     let name = folder.file_name().context("the folder has no name")?;
     let (place, gzip, limit_mb) = match profile {
-        Profile::Dev => (checkout.target.join("debug"), "gzip -1", f64::INFINITY),
         Profile::Release => (checkout.target.clone(), "gzip", limit_mb),
+        _ => (checkout.target.join("debug"), "gzip -1", f64::INFINITY),
     };
     let archive = place.join(format!("{}.tar.gz", name.display()));
     Command::new("tar")
@@ -128,7 +132,7 @@ fn check_glibc(binary: &Path) -> Result<()> {
 }
 
 /// The licences of the crates in the binary. Crates that share a text are listed above it together.
-fn notices(checkout: &Checkout) -> Result<String> {
+pub fn notices(checkout: &Checkout) -> Result<String> {
     let linked = cargo::command(checkout)
         .args(["tree", "--package=tracer-user", "--package=tracer-sidecar"])
         .args([

@@ -81,7 +81,8 @@ fn valid_record(target: &Path) -> Option<Sources> {
     }
     let record = target.join(RECORD);
     let time = record.metadata().ok()?.modified().ok()?;
-    let outputs = ["debug", "release"].map(|it| entries(&target.join(it)).unwrap_or_default());
+    let outputs =
+        ["debug", "demo", "release"].map(|it| entries(&target.join(it)).unwrap_or_default());
     if outputs
         .iter()
         .flatten()

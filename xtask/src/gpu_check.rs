@@ -32,7 +32,7 @@ fn pack(checkout: &Checkout, profile: Profile) -> Result<PathBuf> {
     let staging = tempfile::tempdir()?;
     let top = staging.path().join(NAME);
     copy_scripts(&checkout.root.join("gpu-check"), &top)?;
-    for package in ["bench", "jobs"] {
+    for package in ["bench", "jobs", "python/systrace"] {
         copy_scripts(&checkout.root.join(package), &top.join(package))?;
     }
     // The GPU host may have no compiler.

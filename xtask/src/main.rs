@@ -12,6 +12,7 @@ mod fuzz;
 mod gpu_check;
 mod installer;
 mod lint;
+mod packages;
 mod python;
 mod sim_gpu;
 mod soak;
@@ -19,6 +20,7 @@ mod stages;
 mod sudo;
 mod test;
 mod test_kernel;
+mod wheel;
 
 use std::env;
 use std::ffi::OsString;
@@ -64,7 +66,7 @@ enum Task {
         /// [default: all]
         target: Option<String>,
     },
-    /// Make the release archive
+    /// Make the wheel and the release archive
     Dist,
     /// Run rustfmt, clippy, ruff and mypy
     Lint,
@@ -82,6 +84,8 @@ enum Task {
     },
     /// Measure the report on a generated trace of 1,024 ranks and 100 million events
     BenchRanks,
+    /// Measure how soon a million rows reach pandas
+    BenchPandas,
     /// Grow each dimension of a trace tenfold, and measure every command on it
     BenchScale,
     /// Run a command on the simulated GPU, with `python` and `systrace` on its PATH
@@ -135,6 +139,7 @@ fn perform(task: Task, checkout: &Checkout) -> Result<()> {
         Task::Vllm => test::run_vllm(checkout),
         Task::BenchServing { options } => bench::run_serving(checkout, &options),
         Task::BenchRanks => bench::run_module(checkout, "bench.ranks"),
+        Task::BenchPandas => bench::run_pandas(checkout),
         Task::BenchScale => bench::run_module(checkout, "bench.scale"),
         Task::Soak { options } => soak::run(checkout, &options),
         Task::Fuzz { seconds, target } => fuzz::run(checkout, seconds, target.as_deref()),

@@ -48,6 +48,10 @@ impl Environment {
         Self::with_only(checkout, "hta")
     }
 
+    pub fn with_maturin(checkout: &Checkout) -> Result<Self> {
+        Self::with_only(checkout, "maturin")
+    }
+
     pub fn with_spark(checkout: &Checkout) -> Result<Self> {
         Self::with_only(checkout, "spark")
     }

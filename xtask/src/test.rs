@@ -10,10 +10,11 @@ use anyhow::Result;
 use crate::cargo::Profile;
 use crate::checkout::Checkout;
 use crate::command::Run;
+use crate::packages::{self, FOR_BUILDS, FOR_OLD_KERNEL, FOR_TESTS};
 use crate::python::{Environment, OTHER_TORCHES};
 use crate::stages::{self, Stage, at_lowest_priority};
 use crate::sudo::Root;
-use crate::{cargo, conda, dist, sim_gpu};
+use crate::{cargo, conda, dist, sim_gpu, wheel};
 
 /// Each worker keeps gigabytes of jobs running.
 const MOST_WORKERS: usize = 8;
@@ -23,7 +24,7 @@ const IDLE_TESTS: &str = "tests/test_idle.py";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Also run lint, test-kernel, the short soak and GPU check, and a short pass on each PyTorch
+    /// Install missing packages, and also run lint, test-kernel, the short soak and GPU check, and a short pass on each PyTorch
     #[arg(long, conflicts_with = "pytest_args")]
     ci: bool,
     /// Run every test on each supported PyTorch release, and on conda-forge's CPU build
@@ -37,6 +38,10 @@ pub struct Options {
 type Variables = Vec<(&'static str, OsString)>;
 
 pub fn run(checkout: &Checkout, options: &Options) -> Result<()> {
+    match options.ci {
+        true => packages::install(&[FOR_BUILDS, FOR_TESTS, FOR_OLD_KERNEL])?,
+        false => packages::require(&[FOR_BUILDS, FOR_TESTS])?,
+    }
     let python = Environment::with_tools(checkout)?.python();
     let mut variables = install_for_pytest(checkout)?;
     let pythons = job_pythons(checkout, &python, options.ci || options.all_torch)?;
@@ -52,6 +57,8 @@ pub fn run(checkout: &Checkout, options: &Options) -> Result<()> {
     if has_sources && conda::sysroot(checkout).is_some() {
         let archive = dist::make(checkout, Profile::Dev)?;
         variables.push(("SYSTRACE_TEST_RELEASE", archive.into()));
+        let wheel = wheel::make(checkout, Profile::Dev)?;
+        variables.push(("SYSTRACE_TEST_WHEEL", wheel.into()));
     }
     sim_gpu::build(checkout, &python)?;
 

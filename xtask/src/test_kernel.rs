@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use crate::checkout::{Checkout, entries};
 use crate::command::Run;
-use crate::test;
+use crate::{packages, test};
 
 const PACKAGES: &str = r"^linux-image-6\.1\.0-[0-9]+-amd64$";
 /// The kernel, and the modules for the host's files and for overlayfs.
@@ -22,10 +22,7 @@ const FILES: [&str; 6] = [
 ];
 
 pub fn run(checkout: &Checkout) -> Result<()> {
-    for program in ["qemu-system-x86_64", "busybox", "cpio"] {
-        let found = Command::new(program).arg("--help").read();
-        found.context("install qemu-system-x86, busybox-static and cpio")?;
-    }
+    packages::require(&[packages::FOR_BUILDS, packages::FOR_OLD_KERNEL])?;
     let kernel = ("SYSTRACE_TEST_KERNEL", kernel(checkout)?);
     test::run_file(checkout, "tests/test_old_kernel.py", kernel)
 }

@@ -115,7 +115,8 @@ impl Tree {
         self.known.insert(pid, known);
 
         let mut has_lively_child = false;
-        for child in job.children() {
+        // An invitation is for the one process.
+        for child in job.children().filter(|_| job.invitation.is_none()) {
             has_lively_child |= self.visit(Arc::new(child), elder, earlier);
         }
         if is_candidate {

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use tracer_join::{Recorder, Selection, WatchedStep};
-use tracer_process::job::{Job, Library, LibraryKind};
+use tracer_process::job::{Invitation, Job, Library, LibraryKind};
 use tracer_store::Source;
 use tracer_store::coverage::{NO_CUDA, NO_GPU};
 use tracer_store::lockstep::Track;
@@ -165,7 +165,8 @@ impl<'a> Session<'a> {
             let is_full =
                 self.watcher.is_some() && self.size_limit.is_reached(self.options, &mut self.log);
             let seen = Observations {
-                is_interrupted: interrupt.is_raised(),
+                is_interrupted: interrupt.is_raised()
+                    || self.job.invitation.iter().any(Invitation::is_withdrawn),
                 is_unwanted: interrupt.is_dismissed() || viewer.is_some(),
                 must_end: self.instructions.must_end || is_full || !matches!(goes_on, Ok(true)),
                 is_behind,
@@ -289,7 +290,9 @@ impl<'a> Session<'a> {
             }
             Action::Announce => {
                 self.log.recorder.set_tentative(false);
-                if viewer.is_none() {
+                if let Some(invitation) = &self.job.invitation {
+                    invitation.announce();
+                } else if viewer.is_none() {
                     self.log
                         .console
                         .announce(self.job.pid(), &self.options.extent());

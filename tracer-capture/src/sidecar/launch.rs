@@ -1,7 +1,8 @@
-//! Has the CUDA driver, NVTX or the loader load the sidecar into a command that we start.
+//! Has a job load the sidecar with no ptrace: a command that we start through the CUDA driver, NVTX
+//! or the loader, and a job that has invited us by itself.
 //!
-//! The library and the channel are inherited memfds. So they work for any user, leave no file
-//! behind, and have no path that someone else could take once we are gone.
+//! The library and the channel are memfds. So they work for any user, leave no file behind, and
+//! have no path that someone else could take once we are gone.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -14,7 +15,7 @@ use anyhow::{Context, Result, bail};
 use nix::fcntl::{FcntlArg, FdFlag, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use tracer_common::sidecar::CHANNEL_VARIABLE;
-use tracer_process::job::setting;
+use tracer_process::job::{Invitation, setting};
 use tracer_process::payload::Payload;
 
 use super::channel::Channel;
@@ -22,6 +23,7 @@ use super::channel::Channel;
 const INJECTION_VARIABLE: &str = "CUDA_INJECTION64_PATH";
 pub const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
 const PRELOAD_VARIABLE: &str = "LD_PRELOAD";
+const CANNOT_PREPARE: &str = "cannot prepare the sidecar for the job";
 
 /// A child that closes what it inherits keeps the variables. It is unlikely to reuse such a number.
 const HIGH_DESCRIPTORS: [i32; 2] = [1000, 100];
@@ -34,20 +36,9 @@ pub fn prepare(command: &mut Command, library: &Payload, preloads: bool) -> Resu
         );
     }
 
-    let make = || -> Result<_> {
-        let (mut image, shared) = (memfd("systrace-so")?, memfd("systrace-io")?);
-        image.write_all(library.image)?;
-        fcntl(
-            &image,
-            FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW),
-        )?;
-        let link = format!("/proc/self/fd/{}", shared.as_raw_fd());
-        let jobs_end = File::options().read(true).write(true).open(link)?;
-        Ok(([renumber(&image)?, renumber(&jobs_end)?], shared))
-    };
-    let (inherited, shared) = make().context("cannot prepare the sidecar for the job")?;
+    let (channel, [image, jobs_end]) = make(library)?;
+    let inherited = [renumber(&image)?, renumber(&jobs_end)?];
     let [image_fd, channel_fd] = inherited.each_ref().map(|fd| fd.as_raw_fd().to_string());
-    let channel = Channel::create(shared)?;
 
     let path = OsString::from(library.path(&image_fd));
     command.env(INJECTION_VARIABLE, &path);
@@ -74,14 +65,44 @@ pub fn prepare(command: &mut Command, library: &Payload, preloads: bool) -> Resu
     Ok(channel)
 }
 
+/// `start` gets the channel before the job does.
+pub fn offer<T>(
+    invitation: &Invitation,
+    library: &Payload,
+    start: impl FnOnce(Channel) -> T,
+) -> Result<T> {
+    let (channel, files) = make(library)?;
+    let started = start(channel);
+    invitation.ask_to_load(library, files.each_ref().map(File::as_raw_fd))?;
+    Ok(started)
+}
+
+/// Our end of the channel, and for the job the library and its own end.
+fn make(library: &Payload) -> Result<(Channel, [File; 2])> {
+    let make = || -> Result<_> {
+        let (mut image, shared) = (memfd("systrace-so")?, memfd("systrace-io")?);
+        image.write_all(library.image)?;
+        fcntl(
+            &image,
+            FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW),
+        )?;
+        let link = format!("/proc/self/fd/{}", shared.as_raw_fd());
+        let jobs_end = File::options().read(true).write(true).open(link)?;
+        Ok((Channel::create(shared)?, [image, jobs_end]))
+    };
+    make().context(CANNOT_PREPARE)
+}
+
 fn memfd(name: &str) -> nix::Result<File> {
     memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING).map(File::from)
 }
 
-fn renumber(file: &File) -> nix::Result<OwnedFd> {
+fn renumber(file: &File) -> Result<OwnedFd> {
     let [high, lower] = HIGH_DESCRIPTORS;
     let copy = |least| fcntl(file, FcntlArg::F_DUPFD_CLOEXEC(least));
-    let fd = copy(high).or_else(|_| copy(lower))?;
+    let fd = copy(high)
+        .or_else(|_| copy(lower))
+        .context(CANNOT_PREPARE)?;
     // SAFETY: the descriptor is new, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }

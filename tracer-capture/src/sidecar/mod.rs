@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use tracer_common::sidecar::{Dropped, INJECTED_ENTRY, Phase, order, tier};
 use tracer_common::stacks::PythonLayout;
 use tracer_process::job::Job;
@@ -197,21 +197,35 @@ impl Sidecar {
     /// As [`Self::inject`], for a process that is held already.
     #[cfg(target_arch = "x86_64")]
     pub fn inject_into(job: &Job, orders: Orders, detail: &Detail) -> Result<Self> {
-        let (pid, guest) = (job.pid(), tracer_process::inject::enter(job)?);
-        let sidecar = Self::new(Channel::create(guest.shared.try_clone()?)?, orders, detail);
-        guest.load(&SIDECAR)?;
-        let start = Instant::now();
-        loop {
-            match sidecar.channel.header().phase() {
-                Some(Phase::Absent) => guest.failure()?,
-                Some(Phase::Busy) => bail!(BUSY),
-                _ => return Ok(sidecar),
-            }
-            if start.elapsed() > LOAD_LIMIT {
-                bail!(
-                    "process {pid} did not load the sidecar in time; if it still runs, try again"
+        let new = |channel| Self::new(channel, orders, detail);
+        if let Some(invitation) = &job.invitation {
+            return launch::offer(invitation, &SIDECAR, new)?.await_arrival(job, || {
+                ensure!(
+                    !invitation.is_withdrawn(),
+                    "the job ended the capture first"
                 );
+                Ok(())
+            });
+        }
+        let guest = tracer_process::inject::enter(job)?;
+        let sidecar = new(Channel::create(guest.shared.try_clone()?)?);
+        guest.load(&SIDECAR)?;
+        sidecar.await_arrival(job, || guest.failure())
+    }
+
+    /// `failure` tells if it will not come.
+    fn await_arrival(self, job: &Job, failure: impl Fn() -> Result<()>) -> Result<Self> {
+        let (pid, start) = (job.pid(), Instant::now());
+        loop {
+            match self.channel.header().phase() {
+                Some(Phase::Absent) => failure()?,
+                Some(Phase::Busy) => bail!(BUSY),
+                _ => return Ok(self),
             }
+            ensure!(
+                start.elapsed() < LOAD_LIMIT,
+                "process {pid} did not load the sidecar in time; if it still runs, try again"
+            );
             thread::sleep(Duration::from_millis(1) + start.elapsed() / 8);
         }
     }

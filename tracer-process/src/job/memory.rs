@@ -14,9 +14,10 @@ use super::Job;
 pub struct Memory(File);
 
 impl Memory {
-    /// Needs the same rights as ptrace.
+    /// Needs an invitation, or the same rights as ptrace.
     pub fn open(job: &Job) -> Result<Self> {
-        let (pid, file) = (job.pid(), job.file("mem"));
+        let (pid, invitation) = (job.pid(), job.invitation.as_ref());
+        let file = invitation.map_or_else(|| job.file("mem"), |it| it.memory.try_clone());
         file.map(Self).map_err(|error| match error.kind() {
             ErrorKind::PermissionDenied => {
                 let yama = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");

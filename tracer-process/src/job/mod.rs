@@ -2,6 +2,7 @@
 
 mod candidates;
 mod groups;
+mod invitation;
 pub mod libraries;
 pub mod memory;
 pub mod modules;
@@ -25,6 +26,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 pub use self::candidates::{Candidate, candidates};
 pub use self::groups::{Group, Groups, Unfinished};
+pub use self::invitation::Invitation;
 pub use self::libraries::open_regular;
 pub use self::libraries::{Library, LibraryKind, Mapped};
 pub use self::ranks::{Hint, is_launcher, setting};
@@ -45,6 +47,7 @@ pub struct Job {
     pid: u32,
     pidfd: OwnedFd,
     process: Process,
+    pub invitation: Option<Invitation>,
 }
 
 impl Job {
@@ -72,6 +75,7 @@ impl Job {
             pid,
             pidfd,
             process,
+            invitation: None,
         })
     }
 

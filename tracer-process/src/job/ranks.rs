@@ -93,7 +93,8 @@ impl Job {
 
     pub fn is_launcher(&self) -> bool {
         let words = self.read("cmdline").unwrap_or_default();
-        is_launcher(words.split(|&byte| byte == 0).map(OsStr::from_bytes))
+        self.invitation.is_none()
+            && is_launcher(words.split(|&byte| byte == 0).map(OsStr::from_bytes))
     }
 }
 

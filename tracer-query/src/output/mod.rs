@@ -1,5 +1,6 @@
 //! Writes the rows of a query, one file for each format.
 
+mod arrow;
 mod csv;
 mod json;
 mod table;
@@ -14,7 +15,7 @@ use crate::engine::Rows;
 use crate::text::printable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
+pub enum Format<'a> {
     /// Aligned columns for a terminal.
     Table,
     Csv,
@@ -22,15 +23,18 @@ pub enum Format {
     PrintableCsv,
     /// One array of objects.
     Json,
+    /// An IPC stream, with these caveats in its schema.
+    Arrow(&'a [String]),
 }
 
-pub(crate) fn print(rows: Rows<'_>, format: Format, out: &mut dyn Write) -> Result<()> {
+pub(crate) fn print(rows: Rows<'_>, format: Format<'_>, out: &mut dyn Write) -> Result<()> {
     let mut out = BufWriter::with_capacity(64 << 10, out);
     match format {
         Format::Table => table::print(rows, &mut out)?,
         Format::Csv => csv::print(rows, |text| text.into(), &mut out)?,
         Format::PrintableCsv => csv::print(rows, printable, &mut out)?,
         Format::Json => json::print(rows, &mut out)?,
+        Format::Arrow(caveats) => arrow::print(rows, caveats, &mut out)?,
     }
     Ok(out.flush()?)
 }

@@ -1,6 +1,7 @@
 //! Makes text from a job or a user safe to show in a terminal and to paste into a shell.
 
 use std::borrow::Cow;
+use std::ffi::OsStr;
 use std::fmt::Write;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -29,12 +30,16 @@ fn is_control(c: char) -> bool {
 
 /// `path` as one shell word that no command takes for an option.
 pub fn shell_word(path: &Path) -> String {
-    let bytes = path.as_os_str().as_bytes();
-    if bytes.starts_with(b"-") {
-        return shell_word(&Path::new(".").join(path));
+    match path.as_os_str().as_bytes().starts_with(b"-") {
+        true => shell_quoted(Path::new(".").join(path).as_os_str()),
+        false => shell_quoted(path.as_os_str()),
     }
+}
+
+pub fn shell_quoted(word: &OsStr) -> String {
+    let bytes = word.as_bytes();
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"_-./+,:@".contains(byte);
-    match path.to_str() {
+    match word.to_str() {
         Some(text) if !text.is_empty() && bytes.iter().all(is_plain) => text.to_owned(),
         Some(text) if !text.contains(is_control) => format!("'{}'", text.replace('\'', r"'\''")),
         _ => {

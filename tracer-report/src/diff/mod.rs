@@ -1,10 +1,13 @@
 //! Two traces side by side. `steps` picks what counts, `sweep` sums it, `change` and `noise` judge
-//! it, and `words` and `page` say it. `kernels` compares two runs of Nsight Compute instead.
+//! it, and `words` and `page` say it, for `layout` or `markdown`.
+//! `kernels` compares two runs of Nsight Compute instead.
 
 mod change;
 mod code;
 mod gate;
 mod kernels;
+mod layout;
+mod markdown;
 mod noise;
 mod page;
 mod side;
@@ -29,6 +32,7 @@ use self::change::{CHANCE, Change, Presence};
 use self::code::{CodeTotals, Peak, Peaks};
 pub use self::gate::{Gate, GateOutcome};
 pub use self::kernels::KernelDiff;
+pub use self::layout::DiffPage;
 use self::noise::Batches;
 use self::side::Side;
 use self::steps::{Quantity, Step, Steps};
@@ -48,8 +52,7 @@ enum Unit {
     Trace,
 }
 
-/// What changed from A to B. Its `Display` is a page that is safe for a terminal.
-/// `None` stands for what could not be compared.
+/// What changed from A to B. `None` stands for what could not be compared.
 #[derive(Debug, Serialize)]
 pub struct Diff {
     conclusion: String,

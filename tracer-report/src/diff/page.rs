@@ -1,33 +1,22 @@
-//! Lays a comparison out for a terminal.
+//! Chooses the rows that a comparison shows, and words them.
 
-use std::fmt::{self, Display, Formatter};
-use std::iter::once;
-
-use tracer_query::text::table::{Column, align};
-use tracer_query::text::{count, duration, elide, metric, paragraph, printable, shorten};
+use tracer_query::text::{count, duration, metric, printable, shorten};
 
 use super::change::{Change, Judgement, Presence};
 use super::code::Peak;
+use super::layout::{DiffPage, Line, NAME_COLUMNS, Section};
 use super::side::Side;
 use super::tail::Tail;
 use super::words::{percent, signed};
 use super::{Diff, Unit};
 
-pub(super) const NAME_COLUMNS: usize = 36;
 /// A list shows this many of the clear changes, and half as many of the new and the vanished.
 const MOST_ROWS: usize = 10;
 /// The largest of the rest show too, since few steps can leave a large change unproven.
 const UNCLEAR_ROWS: usize = 3;
 
-/// The name, A, B, the change, its share, the noise and a remark.
-pub(super) type Line = [String; 7];
-
-impl Display for Diff {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}", paragraph("", &self.conclusion))?;
-        side(f, "A", &self.a)?;
-        side(f, "B", &self.b)?;
-
+impl Diff {
+    pub fn page(&self) -> DiffPage<'_> {
         let ranks = self.a.ranks.len().max(self.b.ranks.len());
         let title = match (self.per, ranks > 1) {
             (Unit::Step, false) => "Mean of a step",
@@ -38,10 +27,13 @@ impl Display for Diff {
         let totals = [&self.step_time, &self.recorded_time, &self.busy_time];
         let totals = totals.into_iter().flatten().map(|it| line(&it.name, it));
         let slowest = self.a.tail.iter().zip(&self.b.tail).flat_map(tails);
-        section(f, title, totals.chain(slowest))?;
+        let mut sections = vec![Section::new(title, totals.chain(slowest))];
         let lists = &self.lists;
         if let Some(changes) = &lists.parts {
-            section(f, "Parts of a step, which add up", parts(changes))?;
+            sections.push(Section::new(
+                "Parts of a step, which add up",
+                parts(changes),
+            ));
         }
         for (title, changes, are_kernels) in [
             ("Step time by rank", &lists.ranks, false),
@@ -58,23 +50,26 @@ impl Display for Diff {
             ("Kernel categories", &lists.categories, false),
             ("Kernels and copies", &lists.kernels, true),
         ] {
-            if let Some(changes) = changes {
-                list(f, title, changes, are_kernels)?;
-            }
+            sections.extend(changes.as_ref().map(|it| list(title, it, are_kernels)));
         }
         if !self.memory_peaks.is_empty() {
-            section(f, "Peak memory", self.memory_peaks.iter().map(peak))?;
+            sections.push(Section::new(
+                "Peak memory",
+                self.memory_peaks.iter().map(peak),
+            ));
         }
-        if !self.notes.is_empty() {
-            writeln!(f)?;
+        DiffPage {
+            conclusion: &self.conclusion,
+            gate: self.gate.as_ref(),
+            warnings: &self.warnings,
+            sides: [&self.a, &self.b].map(side),
+            sections,
+            notes: &self.notes,
         }
-        self.notes
-            .iter()
-            .try_for_each(|note| f.write_str(&paragraph("", note)))
     }
 }
 
-fn side(f: &mut Formatter<'_>, label: &str, side: &Side) -> fmt::Result {
+fn side(side: &Side) -> (&str, String) {
     let plural = if side.steps == 1 { "" } else { "s" };
     let facts = [
         side.tool.clone(),
@@ -85,8 +80,7 @@ fn side(f: &mut Formatter<'_>, label: &str, side: &Side) -> fmt::Result {
         (side.median_step_ns).map(|ns| format!("median {}", duration(ns as f64))),
     ];
     let facts: Vec<_> = facts.into_iter().flatten().collect();
-    writeln!(f, "{label}  {}", printable(&side.name))?;
-    writeln!(f, "   {}", printable(&facts.join(", ")))
+    (&side.name, facts.join(", "))
 }
 
 fn tails((a, b): (&Tail, &Tail)) -> [Line; 3] {
@@ -148,7 +142,7 @@ fn parts(changes: &[Change]) -> Vec<Line> {
         .collect()
 }
 
-fn list(f: &mut Formatter<'_>, title: &str, changes: &[Change], are_kernels: bool) -> fmt::Result {
+fn list(title: &'static str, changes: &[Change], are_kernels: bool) -> Section {
     let (mut shown, mut hidden) = (Vec::new(), Vec::new());
     let (mut unclear_room, mut one_sided_room) = (UNCLEAR_ROWS, MOST_ROWS / 2);
     for change in changes {
@@ -176,18 +170,19 @@ fn list(f: &mut Formatter<'_>, title: &str, changes: &[Change], are_kernels: boo
     if are_kernels {
         names = shorten(&names, NAME_COLUMNS - 2);
     }
-    section(
-        f,
-        title,
-        names.iter().zip(&shown).map(|(name, it)| line(name, it)),
-    )?;
-    if shown.is_empty() {
-        return writeln!(f, "  no change");
+    let lines = names.iter().zip(&shown).map(|(name, it)| line(name, it));
+    let footer = match shown.is_empty() {
+        true => Some("no change".to_owned()),
+        false => (!hidden.is_empty()).then(|| left_out(&hidden)),
+    };
+    Section {
+        footer,
+        ..Section::new(title, lines)
     }
-    if hidden.is_empty() {
-        return Ok(());
-    }
-    write!(f, "  and {} more", count(hidden.len() as i64))?;
+}
+
+fn left_out(hidden: &[&Change]) -> String {
+    let mut text = format!("and {} more", count(hidden.len() as i64));
     let clear = hidden.iter().filter(|it| it.is_clear()).count();
     let one_sided = hidden
         .iter()
@@ -195,10 +190,10 @@ fn list(f: &mut Formatter<'_>, title: &str, changes: &[Change], are_kernels: boo
         .count();
     for (number, what) in [(clear, "changed"), (one_sided, "new or vanished")] {
         if number > 0 {
-            write!(f, ", {number} of them {what}")?;
+            text += &format!(", {number} of them {what}");
         }
     }
-    writeln!(f)
+    text
 }
 
 fn line(name: &str, change: &Change) -> Line {
@@ -236,20 +231,4 @@ pub(super) fn remark(presence: Presence, verdict: Judgement) -> &'static str {
         (_, Judgement::Negligible) => "negligible",
         (_, Judgement::NoiseUnknown) => "",
     }
-}
-
-pub(super) fn section(
-    f: &mut Formatter<'_>,
-    title: &str,
-    lines: impl IntoIterator<Item = Line>,
-) -> fmt::Result {
-    let [a, b, change, share, noise] = [8, 8, 9, 7, 9].map(|width| Column::right(1, width));
-    let (name, remark) = (Column::left(0, NAME_COLUMNS), Column::left(2, 0));
-    let heading = [title, "A", "B", "Change", "", "Noise", ""].map(str::to_owned);
-    let lines = lines.into_iter().map(|mut it| {
-        it[0] = elide(&format!("  {}", it[0]), NAME_COLUMNS);
-        it
-    });
-    let columns = [name, a, b, change, share, noise, remark];
-    write!(f, "\n{}", align(&columns, once(heading).chain(lines)))
 }

@@ -50,6 +50,13 @@ for (const input of document.querySelectorAll("input[type=search]")) {
   input.hidden = false;
   input.addEventListener("input", () => filterBy(input));
 }
+// In a notebook's frame a link is relative to the notebook, and would load that instead.
+for (const link of document.querySelectorAll("a[href^='#']")) {
+  link.addEventListener("click", (event) => {
+    event.preventDefault();
+    location.hash = link.hash;
+  });
+}
 document.body.classList.add("tabbed");
 addEventListener("hashchange", showPart);
 showPart();

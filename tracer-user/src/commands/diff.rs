@@ -1,14 +1,13 @@
 //! `systrace diff`.
 
-use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Stdout, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use tracer_capture::say;
-use tracer_report::{Gate, GateOutcome, KernelDiff};
+use tracer_report::{DiffPage, GateOutcome, KernelDiff};
 
 use super::exit::conclude;
 use super::export::{Numbers, parse_steps};
@@ -31,6 +30,9 @@ pub struct Diff {
     fail_over: Option<f64>,
     #[arg(long, value_enum, default_value_t = DiffFormat::Table)]
     format: DiffFormat,
+    /// What to call A and B, in place of their paths
+    #[arg(long, num_args = 2, value_names = ["A", "B"], allow_hyphen_values = true)]
+    names: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -38,6 +40,8 @@ enum DiffFormat {
     Table,
     /// One object, with every row
     Json,
+    /// For a comment on a pull request
+    Markdown,
 }
 
 pub fn run(options: &Diff) -> Result<ExitCode> {
@@ -48,23 +52,35 @@ pub fn run(options: &Diff) -> Result<ExitCode> {
     );
     let a = open_steps(&options.a, steps.first().map(Vec::as_slice))?;
     let b = open_steps(&options.b, steps.last().map(Vec::as_slice))?;
-    let (a, b) = ((&*a, &*options.a), (&*b, &*options.b));
+    let a = (&*a, &**options.names.first().unwrap_or(&options.a));
+    let b = (&*b, &**options.names.last().unwrap_or(&options.b));
     if let Some(diff) = KernelDiff::of(a, b, options.fail_over)? {
-        let printed = print(&diff, KernelDiff::write_json, options.format);
-        return Ok(finish(printed, &diff.warnings, diff.gate.as_ref()));
+        return Ok(show(&diff.page(), |it| diff.write_json(it), options.format));
     }
     let diff = tracer_report::Diff::of(a, b, options.fail_over)?;
-    let printed = print(&diff, tracer_report::Diff::write_json, options.format);
-    Ok(finish(printed, &diff.warnings, diff.gate.as_ref()))
+    Ok(show(&diff.page(), |it| diff.write_json(it), options.format))
 }
 
-fn finish(printed: Result<()>, warnings: &[String], gate: Option<&Gate>) -> ExitCode {
+fn show(
+    page: &DiffPage<'_>,
+    write_json: impl FnOnce(&mut BufWriter<Stdout>) -> Result<()>,
+    format: DiffFormat,
+) -> ExitCode {
+    let print = || {
+        let mut out = BufWriter::new(io::stdout());
+        match format {
+            DiffFormat::Table => write!(out, "{page}")?,
+            DiffFormat::Json => write_json(&mut out)?,
+            DiffFormat::Markdown => write!(out, "{}", page.markdown())?,
+        }
+        Ok(out.flush()?)
+    };
     // A reader that closes the pipe early must not open the gate.
-    let printed = conclude(printed);
-    for warning in warnings {
+    let printed = conclude(print());
+    for warning in page.warnings {
         say(&format!("warning: {}", tracer_query::printable(warning)));
     }
-    let Some(gate) = gate else {
+    let Some(gate) = page.gate else {
         return printed;
     };
     let (kind, status) = match gate.outcome {
@@ -75,17 +91,4 @@ fn finish(printed: Result<()>, warnings: &[String], gate: Option<&Gate>) -> Exit
     };
     say(&format!("{kind}{}", gate.reason));
     status
-}
-
-fn print<D: Display>(
-    diff: &D,
-    write_json: fn(&D, &mut io::BufWriter<io::Stdout>) -> Result<()>,
-    format: DiffFormat,
-) -> Result<()> {
-    let mut out = io::BufWriter::new(io::stdout());
-    match format {
-        DiffFormat::Table => write!(out, "{diff}")?,
-        DiffFormat::Json => write_json(diff, &mut out)?,
-    }
-    Ok(out.flush()?)
 }

@@ -8,6 +8,8 @@ use clap::{Args, ValueEnum};
 use tracer_capture::doctor::{self, Finding, Outcome, Status};
 use tracer_query::printable;
 
+use super::sudo;
+
 #[derive(Args)]
 pub struct Doctor {
     /// Also examine this job. The sidecar enters it, tries CUPTI and leaves, as in a capture
@@ -39,6 +41,9 @@ pub fn run(arguments: &Doctor) -> Result<ExitCode> {
     })?;
     if arguments.format == DoctorFormat::Json {
         writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&findings)?)?;
+    }
+    if (findings.iter().flat_map(|it| &it.outcome.fix)).any(|it| it.contains("with sudo")) {
+        sudo::advise(None);
     }
     let has_failed = findings
         .iter()

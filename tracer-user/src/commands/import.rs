@@ -9,6 +9,7 @@ use clap::builder::NonEmptyStringValueParser;
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tracer_capture::say;
 use tracer_import::Observer;
+use tracer_query::Trace;
 use tracer_store::Progress;
 
 use super::{input, sweeper, upload};
@@ -29,6 +30,9 @@ pub struct Import {
     /// The Python function or annotation that is a step, or the operator that starts one
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     step_on: Option<String>,
+    /// For Python's `systrace.open`: an input that is a trace already is only checked
+    #[arg(long, hide = true)]
+    unless_trace: bool,
 }
 
 pub fn run(
@@ -36,8 +40,15 @@ pub fn run(
         inputs,
         output,
         step_on,
+        unless_trace,
     }: &Import,
 ) -> Result<()> {
+    if *unless_trace {
+        let path = input::local(&inputs[0])?;
+        if !input::is_foreign(&path) {
+            return Trace::open(&path).map(drop);
+        }
+    }
     let ranks = upload::write_to(output, |trace| {
         let inputs = inputs.iter().map(|it| input::local(it));
         import(

@@ -72,12 +72,17 @@ pub fn open_and_warn(path: &Path) -> Result<Input> {
     Ok(input)
 }
 
+/// Whether it is there, and has to be imported.
+pub fn is_foreign(path: &Path) -> bool {
+    // A folder of ranks may hold some other program's manifest.
+    path.exists()
+        && matches!(Manifest::read(path), Err(Error::NotATrace { .. }))
+        && !path.join(Table::Processes.name()).is_dir()
+}
+
 pub fn open(path: &Path) -> Result<Input> {
     let (ref path, mirror) = locate(path)?;
-    // A folder of ranks may hold some other program's manifest.
-    let is_foreign = matches!(Manifest::read(path), Err(Error::NotATrace { .. }))
-        && !path.join(Table::Processes.name()).is_dir();
-    if path.exists() && is_foreign {
+    if is_foreign(path) {
         return import_temporarily(path);
     }
     let mut trace = Trace::open(path)?;

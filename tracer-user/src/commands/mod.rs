@@ -12,6 +12,7 @@ pub mod record;
 pub mod report;
 mod shell;
 pub mod sql;
+pub mod sudo;
 mod sweeper;
 pub mod top;
 mod units;

@@ -12,6 +12,7 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Args, ValueEnum};
 use tracer_capture::windows::{self, Windows};
 use tracer_capture::{Budget, Launched, Level, Options, say, waiter};
+use tracer_process::job::Invitation;
 use tracer_process::platform;
 use tracer_query::Trace;
 use tracer_remote::{Location, Spool};
@@ -89,6 +90,9 @@ pub struct Record {
     /// Print what the eBPF programs log
     #[arg(short, long)]
     pub verbose: bool,
+    /// For Python's `systrace.record`: stdin is a socket to the process
+    #[arg(long, hide = true, requires = "pid")]
+    pub invited: bool,
     /// Launch this command and trace it
     #[arg(last = true)]
     pub command: Vec<OsString>,
@@ -173,20 +177,24 @@ pub fn run(arguments: &Record) -> Result<ExitCode> {
             (options.output, options.store) = (spool.content(), Some(Arc::clone(&spool.store)));
         }
     }
+    if arguments.invited {
+        let accept = |it| tracer_capture::accept(arguments.pid[0], it, &options);
+        let capture = Invitation::accept(io::stdin()).and_then(accept);
+        // The job waits for us, and has no use for a summary.
+        return Ok(wrap_up(capture, || Ok(()), spool));
+    }
+    let summarise = || summarise(&options);
     let Some((program, program_arguments)) = arguments.command.split_first() else {
-        return Ok(wrap_up(
-            tracer_capture::attach(&arguments.pid, &options),
-            &options,
-            spool,
-        ));
+        let capture = tracer_capture::attach(&arguments.pid, &options);
+        return Ok(wrap_up(capture, summarise, spool));
     };
 
     let Launched { mut child, capture } =
         match tracer_capture::launch(program, program_arguments, &options) {
             Ok(launched) => launched,
-            Err(error) => return Ok(wrap_up(Err(error), &options, spool)),
+            Err(error) => return Ok(wrap_up(Err(error), summarise, spool)),
         };
-    let ours = wrap_up(capture, &options, spool);
+    let ours = wrap_up(capture, summarise, spool);
     if child.try_wait()?.is_none() {
         say(&format!(
             "waiting for process {}, which runs on untraced",
@@ -200,9 +208,13 @@ pub fn run(arguments: &Record) -> Result<ExitCode> {
 }
 
 /// Whatever became of the capture, what it stored is uploaded.
-fn wrap_up(capture: Result<bool>, options: &Options, spool: Option<Spool>) -> ExitCode {
+fn wrap_up(
+    capture: Result<bool>,
+    summarise: impl Fn() -> Result<()>,
+    spool: Option<Spool>,
+) -> ExitCode {
     let status = match capture {
-        Ok(true) => conclude(summarise(options)),
+        Ok(true) => conclude(summarise()),
         Ok(false) => {
             say("warning: --ranks selects no rank of this node, so nothing was recorded here");
             ExitCode::SUCCESS

@@ -33,6 +33,9 @@ pub struct Report {
     /// Also say what limits each kernel, from this .ncu-rep or output of `ncu --csv`
     #[arg(long, value_name = "FILE")]
     ncu: Option<PathBuf>,
+    /// For Python's `Trace.report`: what heads the page, in place of the trace's name
+    #[arg(long, hide = true)]
+    name: Option<PathBuf>,
     #[command(flatten)]
     peaks: PeaksOption,
 }
@@ -104,10 +107,8 @@ fn print(
 ) -> Result<()> {
     // The page comes first, as a closed pipe ends the command.
     if let Some(page) = page {
-        let name = options
-            .trace
-            .file_name()
-            .unwrap_or(options.trace.as_os_str());
+        let path = options.name.as_ref().unwrap_or(&options.trace);
+        let name = path.file_name().unwrap_or(path.as_os_str());
         let html = html(&name.to_string_lossy());
         page.write(|file| Ok(file.write_all(html.as_bytes())?))?;
         say(&format!(

@@ -21,7 +21,7 @@ use crate::kernels::{Figures, Group, Holds, Identity, Limit, Measured, Metrics, 
 const RESOLUTION: (f64, f64) = (0.02, 300.0);
 const STANDARD_ERRORS: f64 = 3.0;
 
-/// What changed from A to B. Its `Display` is a page that is safe for a terminal.
+/// What changed from A to B.
 #[derive(Debug, Serialize)]
 pub struct KernelDiff {
     conclusion: String,

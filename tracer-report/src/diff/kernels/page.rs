@@ -1,12 +1,11 @@
-//! The comparison in sentences, and for a terminal.
+//! The comparison in sentences and in rows.
 
-use std::fmt::{self, Display, Formatter};
-
-use tracer_query::text::{self, count, duration, paragraph, printable, shorten};
+use tracer_query::text::{self, count, duration, printable, shorten};
 
 use super::{Kernel, KernelChange, KernelDiff, Side, Time};
 use crate::diff::change::{Judgement, Presence};
-use crate::diff::page::{Line, NAME_COLUMNS, remark, section};
+use crate::diff::layout::{DiffPage, Line, NAME_COLUMNS, Section};
+use crate::diff::page::remark;
 use crate::diff::words::{percent, signed};
 use crate::kernels::{Figures, several};
 
@@ -75,22 +74,19 @@ fn devices(side: &Side) -> String {
     Vec::from_iter(side.devices.iter().map(String::as_str)).join(", ")
 }
 
-impl Display for KernelDiff {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}", paragraph("", &self.conclusion))?;
-        for (label, side) in [("A", &self.a), ("B", &self.b)] {
-            let facts = [
-                "ncu",
-                &devices(side),
-                &several(side.launches, "launch", "es"),
-            ]
-            .join(", ");
-            writeln!(f, "{label}  {}", printable(&side.name))?;
-            writeln!(f, "   {}", printable(&facts.replace(", , ", ", ")))?;
-        }
-        if let Some(total) = self.kernel_time {
-            section(f, "Total", [line("Time of all kernels", &total)])?;
-        }
+fn side(side: &Side) -> (&str, String) {
+    let facts = [
+        "ncu",
+        &devices(side),
+        &several(side.launches, "launch", "es"),
+    ];
+    (&side.name, facts.join(", ").replace(", , ", ", "))
+}
+
+impl KernelDiff {
+    pub fn page(&self) -> DiffPage<'_> {
+        let total = |it| Section::new("Total", [line("Time of all kernels", it)]);
+        let mut sections = Vec::from_iter(self.kernel_time.as_ref().map(total));
         let shown = &self.kernels[..self.kernels.len().min(MOST_ROWS)];
         let names = Vec::from_iter(shown.iter().map(|it| printable(&it.name)));
         let names = shorten(&names, NAME_COLUMNS - 2);
@@ -98,15 +94,23 @@ impl Display for KernelDiff {
             .iter()
             .zip(&names)
             .flat_map(|(it, name)| lines(name, it));
-        section(f, "Mean of a launch", lines)?;
-        match &self.kernels[shown.len()..] {
-            [] => Ok(()),
-            rest => writeln!(
-                f,
-                "  and {} more, {} of them changed",
-                count(rest.len() as i64),
-                rest.iter().filter(|it| it.is_clear()).count()
-            ),
+        let rest = &self.kernels[shown.len()..];
+        let changed = rest.iter().filter(|it| it.is_clear()).count();
+        let footer = format!(
+            "and {} more, {changed} of them changed",
+            count(rest.len() as i64)
+        );
+        sections.push(Section {
+            footer: (!rest.is_empty()).then_some(footer),
+            ..Section::new("Mean of a launch", lines)
+        });
+        DiffPage {
+            conclusion: &self.conclusion,
+            gate: self.gate.as_ref(),
+            warnings: &self.warnings,
+            sides: [&self.a, &self.b].map(side),
+            sections,
+            notes: &[],
         }
     }
 }

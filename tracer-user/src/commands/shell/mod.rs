@@ -9,7 +9,7 @@ use std::io::{self, IsTerminal, Write};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
 use tracer_capture::say;
-use tracer_query::{Session, Trace, split_statements};
+use tracer_query::{Format, Session, Trace, split_statements};
 
 use super::sql::ResultFormat;
 
@@ -26,7 +26,7 @@ A statement may span lines, and ends with `;`.
 Tab completes a name. Ctrl-C cancels the line, or the running query. Ctrl-R searches the history.
 ";
 
-pub fn run(trace: &Trace, format: ResultFormat) -> Result<()> {
+pub fn run(trace: &Trace, format: Format<'static>) -> Result<()> {
     let mut shell = Shell {
         session: trace.session()?,
         format,
@@ -53,7 +53,7 @@ pub fn run(trace: &Trace, format: ResultFormat) -> Result<()> {
 
 struct Shell {
     session: Session,
-    format: ResultFormat,
+    format: Format<'static>,
     /// The lines of a statement that still lacks its `;`.
     unfinished: String,
     failures: usize,
@@ -101,7 +101,8 @@ impl Shell {
             [".schema", name] => self.query(&format!("DESCRIBE {name}"))?,
             [".schema", ..] => bail!("give one of the names that .tables lists: .schema kernels"),
             [".format", ref words @ ..] => {
-                let format = ResultFormat::from_str(&words.join(" "), true).ok();
+                let format = ResultFormat::from_str(&words.join(" "), true);
+                let format = format.ok().and_then(|it| it.for_text().ok());
                 self.format = format.context("give table, csv or json: .format csv")?;
             }
             [".help"] => io::stdout().write_all(HELP.as_bytes())?,
@@ -112,7 +113,7 @@ impl Shell {
     }
 
     fn query(&mut self, statement: &str) -> Result<()> {
-        let (format, out) = (self.format.for_stdout(), &mut io::stdout());
+        let (format, out) = (self.format, &mut io::stdout());
         (self.session).run(statement.trim(), format, out, ctrl_c::was_pressed)
     }
 
