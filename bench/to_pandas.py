@@ -8,8 +8,8 @@ from pathlib import Path
 from statistics import median
 
 import pandas
-
 import systrace
+
 from bench.failure import exit_on_failure
 from bench.report import verdict
 from bench.rounds import scratch_path

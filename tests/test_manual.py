@@ -6,27 +6,32 @@ import re
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 from harness import job, systrace
 
 from jobs.process import Process
 
 ROOT = Path(__file__).parents[1]
-README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
+README, TUTORIAL, DIFF = ROOT / "README.md", ROOT / "docs/tutorial.md", ROOT / "docs/diff.md"
 PAGES = [README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 # These would install or build, so they are checked without being run.
-SET_UP = ("cargo ", "sudo install ")
+SET_UP = ("cargo ", "pip install ")
 
 
 def commands(language, block):
     """Each command of a block, and the output that the page shows for it."""
     if language == "sh":
         return [(line.split("  #")[0].strip(), "") for line in block.splitlines()]
+    if language == "python":
+        # test_wheel.py runs these.
+        return []
     assert language == "console", f"nothing runs a block of {language!r}"
     sessions = re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]
     return [tuple(session.split("\n", 1)) for session in sessions]
@@ -58,7 +63,7 @@ class Reader:
 
     def start(self, command):
         # The tests are root already.
-        words = shlex.split(command.removeprefix("sudo "))
+        words = shlex.split(command.removeprefix("sudo ").replace("$(which systrace)", "systrace"))
         words = [self.stand_ins.get(word, word) for word in words]
         return Process(words, job.environment(), self.folder)
 
@@ -140,14 +145,36 @@ def test_the_readme_installs_and_tests_with_what_the_repository_has():
 
     blocks = BLOCK.findall(README.read_text())
     every = [command for block in blocks for command, _ in commands(*block)]
-    install, copy, *tasks = [it.split() for it in every if it.startswith(SET_UP)]
-    assert install[1] == "+" + toml("rust-toolchain.toml")["toolchain"]["channel"]
-    binaries = [it["name"] for it in toml(f"{install[-1]}/Cargo.toml")["bin"]]
-    assert Path(copy[2]).name in binaries
+    install, *tasks = [it.split() for it in every if it.startswith(SET_UP)]
+    version = toml("Cargo.toml")["workspace"]["package"]["version"]
+    assert every[0] == " ".join(install) and install[2].startswith(f"systrace-{version}-")
+    channel = toml("rust-toolchain.toml")["toolchain"]["channel"]
+    assert f"cargo +{channel} install" in (ROOT / "docs/install.md").read_text()
     assert ["cargo", "xtask", "test"] in tasks
     for _, xtask, task in tasks:
         assert xtask in toml(".cargo/config.toml")["alias"]
         assert re.search(rf"^    {task.title()}\b", (ROOT / "xtask/src/main.rs").read_text(), re.M)
+
+
+def test_the_workflow_for_pull_requests_fails_on_a_slower_job_and_has_a_comment(tmp_path):
+    [workflow] = [it for kind, it in BLOCK.findall(DIFF.read_text()) if kind == "yaml"]
+    [steps] = [it["steps"] for it in yaml.safe_load(workflow)["jobs"].values()]
+    scripts = {it["name"]: it["run"] for it in steps if "run" in it}
+    for side in ("base", "head", "temp"):
+        shutil.copytree(ROOT / "examples", tmp_path / side / "examples")
+    fixed = tmp_path / "base/examples/digits.py"
+    fixed.write_text(
+        re.sub(r"torch.tensor\(\[int.*", "self.pixels[index] / 255", fixed.read_text())
+    )
+    env = job.environment() | {"RUNNER_TEMP": str(tmp_path / "temp")}
+    env["PATH"] = f"{Path(systrace.binary()).parent}:{Path(sys.executable).parent}:{env['PATH']}"
+
+    def run(name, folder):
+        return subprocess.run(["bash", "-ec", scripts[name]], cwd=folder, env=env).returncode
+
+    assert run("Record", tmp_path) == 0 and run("Compare", tmp_path / "temp") == 3
+    comment = (tmp_path / "temp/comment.md").read_text()
+    assert "**The gate failed" in comment and "`digits.py:23`" in comment
 
 
 def prose(page):

@@ -13,11 +13,11 @@ import duckdb
 import polars
 import pyarrow as pa
 import pytest
+import systrace
 from harness import samples
 from harness import systrace as command_line
 from harness.reports import HOSTILE_NAMES, write_profile
 
-import systrace
 from jobs.process import Process, wait_until
 
 H100 = samples.FIXTURES / "h100-torch.json.gz"
@@ -126,7 +126,9 @@ def test_a_file_is_imported_once_into_a_folder_that_goes_with_the_trace(profile)
     assert not folder.parent.exists()
 
 
-def test_a_trace_is_found_after_a_change_of_folder_and_is_never_removed(trace, monkeypatch, tmp_path):
+def test_a_trace_is_found_after_a_change_of_folder_and_is_never_removed(
+    trace, monkeypatch, tmp_path
+):
     kept = shutil.copytree(trace.path, tmp_path / "-my trace")
     monkeypatch.chdir(tmp_path)
     opened = [systrace.open(kept.name), systrace.open(f"file://{kept}".replace(" ", "%20"))]
@@ -178,7 +180,9 @@ def test_ctrl_c_for_python_alone_stops_a_query_and_leaves_nothing(trace):
         assert not query.exists() and os.listdir(scratch) == []
 
 
-@pytest.mark.parametrize("python", os.environ.get("SYSTRACE_TEST_CPYTHONS", sys.executable).split(":"))
+@pytest.mark.parametrize(
+    "python", os.environ.get("SYSTRACE_TEST_CPYTHONS", sys.executable).split(":")
+)
 def test_only_sql_needs_another_package_on_any_python(python, trace):
     script = "import sys, systrace; t = systrace.open(sys.argv[1]); print(t.report()); t.sql('')"
     env = os.environ | {"PYTHONPATH": PACKAGES}

@@ -1,5 +1,6 @@
 """`systrace.record`: a process records itself."""
 
+import linecache
 import os
 import signal
 
@@ -46,6 +47,19 @@ def test_it_needs_no_rights_and_no_ptrace(trace, tmp_path):
     assert trace.kernels(log).total() == gpu.total(log, "kernels") > 0
     assert trace.count("kernel_sources") == trace.count("kernels")
     assert trace.count("layers WHERE backward_ns > 0") >= 3
+
+
+@pytest.mark.independent
+def test_without_rights_the_lines_that_fetch_data_are_found(trace):
+    with job.start(wrapper=WITHOUT_RIGHTS) as running:
+        running.load("recording.slow_input")
+        record(running, trace, 10)
+    assert trace.source("thread_states")["start_ns"] is None
+    lines = trace.rows("SELECT source_line, total_ns FROM input_lines ORDER BY 2 DESC LIMIT 2")
+    texts = [linecache.getline(it.split(":")[0], int(it.split(":")[1])) for it, _ in lines]
+    assert sorted(it.split("# ")[1] for it in texts) == ["computes\n", "sleeps\n"]
+    sleeps = trace.column("SELECT source_line FROM waits WHERE function LIKE '%getitem%'")
+    assert "# sleeps" in texts[[it for it, _ in lines].index(max(sleeps, key=sleeps.count))]
 
 
 def test_captures_follow_each_other_and_leave_nothing_in_the_job(gpu_job, tmp_path):

@@ -9,7 +9,6 @@ import pytest
 from harness import samples, systrace
 from harness.reports import HOSTILE_NAMES, report, write_profile
 from playwright.sync_api import expect, sync_playwright
-
 from systrace import open as open_trace
 
 H100 = samples.FIXTURES / "h100-torch.json.gz"

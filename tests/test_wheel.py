@@ -23,6 +23,14 @@ from harness.users import NOBODY, WITHOUT_RIGHTS, as_nobody, through_sudo
 
 WHEEL = os.environ.get("SYSTRACE_TEST_WHEEL")
 ROOT = Path(__file__).parents[1]
+TRAIN = """import torch
+def train(steps: int) -> None:
+    model = torch.nn.Linear(256, 256)
+    optimizer = torch.optim.SGD(model.parameters())
+    for batch in torch.utils.data.DataLoader(torch.ones(steps, 256, 256)):
+        model(batch).sum().backward()
+        optimizer.step()
+"""
 pytestmark = pytest.mark.skipif(WHEEL is None, reason="a wheel needs micromamba")
 
 
@@ -111,13 +119,26 @@ def test_the_notebook_finds_the_slow_line_and_proves_the_fix(venv, outside, home
     assert re.search(r"^\| dataloader \|.*\| faster \|$", proof.data["text/markdown"], re.M)
 
 
-def test_mypy_accepts_the_manuals_code_and_finds_a_mistake(venv, outside, home):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
-    script = "def train(steps: int) -> None: ...\n" + "".join(blocks)
-    (home / "good.py").write_text(script)
+@pytest.fixture
+def manuals_code(home):
+    pages = (ROOT / "README.md").read_text() + (ROOT / "docs/python.md").read_text()
+    blocks = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
+    (home / "good.py").write_text(TRAIN + "".join(blocks))
+    return "good.py"
+
+
+def test_the_readme_names_this_wheel_and_the_manuals_code_runs(venv, outside, manuals_code):
+    assert f"pip install {Path(WHEEL).name}" in (ROOT / "README.md").read_text()
+    printed = run(*WITHOUT_RIGHTS, venv / "bin/python", manuals_code, **outside).stdout
+    assert "The job runs on the CPU" in printed and "aten::addmm" in printed
+
+
+def test_mypy_accepts_the_manuals_code_and_finds_a_mistake(venv, outside, home, manuals_code):
     (home / "bad.py").write_text("import systrace\nsystrace.open('t').report().txet\n")
     # What the tests lend would take minutes to check.
-    (home / "mypy.ini").write_text("[mypy]\n[mypy-duckdb.*,polars.*]\nfollow_imports = skip\n")
+    (home / "mypy.ini").write_text(
+        "[mypy]\n[mypy-duckdb.*,polars.*,torch.*]\nfollow_imports = skip\n"
+    )
     mypy = [venv / "bin/python", "-m", "mypy", "--strict"]
-    [error, _] = run(*mypy, "good.py", "bad.py", status=1, **outside).stdout.splitlines()
+    [error, _] = run(*mypy, manuals_code, "bad.py", status=1, **outside).stdout.splitlines()
     assert error.startswith('bad.py:2: error: "Report" has no attribute "txet"')

@@ -33,7 +33,9 @@ def binary() -> str:
     files = [file for it in installed for file in it.files or [] if file.name == "systrace"]
     # `pip install --target` puts it in `bin`, and lists it elsewhere.
     folders = [PACKAGE.parent / "bin", *(Path(it.locate()).parent for it in files)]
-    found = shutil.which("systrace", path=os.pathsep.join([*map(str, folders), *os.get_exec_path()]))
+    found = shutil.which(
+        "systrace", path=os.pathsep.join([*map(str, folders), *os.get_exec_path()])
+    )
     if found is None:
         raise Error("the systrace binary is missing: install the systrace wheel again")
     return os.path.abspath(found)

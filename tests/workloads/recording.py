@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -64,8 +65,6 @@ def interrupt_in(path):
 
 def serve_in(path, count):
     """The block ends the moment that its last request does."""
-    import time
-
     import torch
 
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.Linear(64, 8))
@@ -74,3 +73,20 @@ def serve_in(path, count):
         for _ in range(count):
             time.sleep(0.03)
             model(torch.ones(4, 64)).softmax(1)
+
+
+def slow_input():
+    import torch
+
+    class Slow:
+        def __len__(self):
+            return 1000
+
+        def __getitem__(self, index):
+            time.sleep(0.1)  # sleeps
+            total = sum(range(3_000_000))  # computes
+            return torch.full([4], float(total))
+
+    for batch in torch.utils.data.DataLoader(Slow()):
+        batch.neg()
+        yield {}

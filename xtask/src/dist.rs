@@ -69,6 +69,7 @@ pub fn make(checkout: &Checkout, profile: Profile) -> Result<PathBuf> {
             "LICENSE-MIT",
             "LICENSE-APACHE",
             "tracer-ebpf/LICENSE-GPL",
+            "examples/slow_job.ipynb",
         ]
         .map(|it| checkout.root.join(it)),
     );

@@ -134,8 +134,13 @@ impl<'a> Controller<'a> {
         let unknown = rows
             .iter_mut()
             .filter(|it| it.step_ns.is_none() || it.part != "baseline");
-        for row in unknown.filter(|_| self.has_unmarked_steps) {
-            row.note = Some("the job marks no steps, so they cannot be timed untraced".into());
+        let has_no_baseline = self.stopwatch.baseline_ns().is_none();
+        for row in unknown {
+            if self.has_unmarked_steps {
+                row.note = Some("the job marks no steps, so they cannot be timed untraced".into());
+            } else if has_no_baseline && self.settings.baseline == Some(Duration::ZERO) {
+                row.note = Some("too few steps ran untraced to compare with".into());
+            }
         }
         rows
     }

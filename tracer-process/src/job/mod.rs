@@ -114,6 +114,12 @@ impl Job {
         (self.process.stat()).is_ok_and(|it| matches!(it.state, 'T' | 't'))
     }
 
+    /// Whether a thread runs or waits for a core. `None` if the job has no such thread.
+    pub fn is_running(&self, tid: u32) -> Option<bool> {
+        let thread = self.process.task_from_tid(tid.try_into().ok()?).ok()?;
+        Some(thread.stat().ok()?.state == 'R')
+    }
+
     /// What all of its threads have used.
     pub fn cpu_time(&self) -> Duration {
         let ticks = self.process.stat().map_or(0, |it| it.utime + it.stime);

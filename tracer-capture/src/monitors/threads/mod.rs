@@ -1,6 +1,7 @@
 //! The states of the threads of a job and its descendants, and their waits for the GIL and files.
 
 mod btf;
+mod polled;
 mod program;
 mod stays;
 mod tracker;
@@ -14,6 +15,7 @@ use tracer_process::python::Interpreter;
 use tracer_store::Source;
 use tracer_store::losses::Loss;
 
+use self::polled::Polled;
 use self::program::Program;
 use self::stays::Stays;
 use self::tracker::Tracker;
@@ -50,9 +52,10 @@ pub fn monitor(job: &Arc<Job>, log: &mut SourceLog) -> Option<Box<dyn Monitor>> 
     let futexes = gil.as_ref().ok().cloned().flatten();
     sources.extend(futexes.is_some().then_some(Source::Gil));
     let program = Program::load(namespace.inode, futexes.unwrap_or_default());
-    let program = program
-        .inspect_err(|error| warn(&sources, &error.to_string(), log))
-        .ok()?;
+    let Ok(program) = program.inspect_err(|error| warn(&sources, &error.to_string(), log)) else {
+        // In another namespace, `/proc` knows the threads by other ids than their spans have.
+        return (namespace.pid == job.pid()).then(|| Box::new(Polled::new(job)) as _);
+    };
     if let Err(error) = gil
         && !job.has_exited()
     {

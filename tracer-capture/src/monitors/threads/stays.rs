@@ -9,11 +9,11 @@ use tracer_store::system::{Basis, Stay, SystemEvent, Thread};
 use super::tracker::Tracker;
 use crate::source_log::SourceLog;
 
-const READS_A_POLL: usize = 4;
+pub const READS_A_POLL: usize = 4;
 /// A thread that has begun no span for this long is held up by something else.
-const QUIET_NS: i64 = 5_000_000;
+pub const QUIET_NS: i64 = 5_000_000;
 /// One look stands for at most this much of the time before it.
-const LONGEST_NS: i64 = 50_000_000;
+pub const LONGEST_NS: i64 = 50_000_000;
 
 #[derive(Default)]
 pub struct Stays {
