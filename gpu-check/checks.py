@@ -15,7 +15,7 @@ CHECKS: list[tuple[Callable[[Context], None], int]] = [
     (captures.pytorch, 35),
     (captures.late_attach, 25),
     (captures.launch, 20),
-    (captures.record, 15),
+    (captures.record, 10),
     (captures.kernel_to_op, 20),
     (captures.tiers_agree, 15),
     (captures.layers, 10),

@@ -1,4 +1,4 @@
-"""Takes a number of steps and some traces, and records each, through the bundle's Python package."""
+"""Records a number of steps into each of some traces, through the bundle's Python package."""
 
 import os
 import sys

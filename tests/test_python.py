@@ -55,7 +55,8 @@ def test_every_table_and_view_has_the_rows_that_json_has(trace):
 def test_pandas_polars_and_duckdb_keep_large_integers_beside_a_null(trace):
     exact = 1_700_000_000_000_000_001
     rows = trace.sql(f"""-- a comment, which is no option
-        SELECT * FROM (VALUES ({exact}, true, '=1', 0.5), (NULL, NULL, NULL, NULL)) t(ns, b, s, f)""")
+        SELECT *
+        FROM (VALUES ({exact}, true, '=1', 0.5), (NULL, NULL, NULL, NULL)) t(ns, b, s, f)""")
     frame = rows.to_pandas()
     assert [str(it) for it in frame.dtypes] == ["Int64", "boolean", "str", "float64"]
     assert frame["ns"][0] == exact and frame["s"][0] == "=1" and frame.iloc[1].isna().all()

@@ -67,7 +67,7 @@ class Tracer:
             # In a session of its own, so that Ctrl-C is the job's alone.
             self.process = subprocess.Popen(
                 [binary(), "record", *fixed, *options],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=self.stderr,
                 start_new_session=True,
