@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -156,10 +157,30 @@ def test_a_regression_is_an_answer_and_no_exception(trace, profile, tmp_path):
     diff = trace.diff(slower, fail_over="5%")
     options = "diff", profile, slower, "--fail-over", "5%"
     assert diff.json["gate"]["outcome"] == "regressed"
-    assert diff.text == command_line.run(*options).stdout
+    done = command_line.run(*options)
+    assert diff.text == f"{done.stdout}\n{done.stderr.removeprefix('systrace: ')}"
     assert diff._repr_markdown_() == command_line.run(*options, "--format", "markdown").stdout
     with pytest.raises(systrace.Error, match="cannot judge"):
         trace.diff(slower, steps=("0", "1-3"), fail_over="5%")
+
+
+def test_an_answer_is_not_given_in_another_format_of_another_trace(trace):
+    report = trace.report()
+    os.utime(Path(trace.path, "manifest.json"))
+    with pytest.raises(systrace.Error, match=r"call report\(\) again"):
+        assert report.json
+
+
+def test_it_works_under_sudo_and_fails_rightly_where_sigchld_is_ignored(profile, monkeypatch):
+    monkeypatch.setenv("SUDO_UID", "65534")
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        trace = systrace.open(profile)
+        assert trace.report().html
+        with pytest.raises(systrace.Error, match="kernels"):
+            trace.sql("SELECT * FROM kernel")
+    finally:
+        signal.signal(signal.SIGCHLD, before)
 
 
 def test_ctrl_c_for_python_alone_stops_a_query_and_leaves_nothing(trace):
@@ -176,8 +197,8 @@ def test_ctrl_c_for_python_alone_stops_a_query_and_leaves_nothing(trace):
             wait_until(children.read_text, "the query runs")
             query = Path("/proc", children.read_text().strip())
             wait_until(lambda: len(os.listdir(query / "task")) > 1, "it is under way")
-            python.popen.send_signal(2)
-            assert python.wait() == -2 and "KeyboardInterrupt" in str(python.stderr)
+            python.popen.send_signal(signal.SIGINT)
+            assert python.wait() == -signal.SIGINT and "KeyboardInterrupt" in str(python.stderr)
         assert not query.exists() and os.listdir(scratch) == []
 
 

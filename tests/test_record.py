@@ -10,6 +10,7 @@ from harness.programs import without_call
 from harness.trace import Trace, during, times
 from harness.users import WITHOUT_RIGHTS
 
+from bench import frameworks
 from jobs.process import wait_until
 
 
@@ -53,7 +54,16 @@ def test_it_needs_no_rights_and_no_ptrace(trace, tmp_path):
 def test_without_rights_the_lines_that_fetch_data_are_found(trace):
     with job.start(wrapper=WITHOUT_RIGHTS) as running:
         running.load("recording.slow_input")
-        record(running, trace, 10)
+        log = record(running, trace, 10)
+        running.call("recording.enter", str(trace.path) + "-2", {"stacks": True})
+        [warning] = running.call("recording.leave")
+    assert warning.startswith("no stacks")
+    slept_ns = trace.value("SELECT sum(dur_ns) FROM waits WHERE function LIKE '%getitem%'")
+    assert slept_ns > 0.5 * len(log) * 100e6
+    for view, is_warned in [("idle_causes", True), ("ops", False)]:
+        query = f"SELECT * FROM {view} LIMIT 0"
+        said = systrace.run("sql", trace.path, query, "--format", "arrow", errors="replace").stderr
+        assert ("no thread states" in said) == is_warned
     assert trace.source("thread_states")["start_ns"] is None
     lines = trace.rows("SELECT source_line, total_ns FROM input_lines ORDER BY 2 DESC LIMIT 2")
     texts = [linecache.getline(it.split(":")[0], int(it.split(":")[1])) for it, _ in lines]
@@ -76,6 +86,39 @@ def test_captures_follow_each_other_and_leave_nothing_in_the_job(gpu_job, tmp_pa
     assert len([it for it in gpu_job.mapped_code() if "systrace" in it and "memfd" in it]) == 1
 
 
+def test_the_wait_at_the_end_of_the_block_is_none_of_the_jobs_lines(cpu_job, trace):
+    cpu_job.load("eager.mlp")
+    record(cpu_job, trace, 5)
+    assert trace.count("waits WHERE stack LIKE '%Popen%'") == 0
+
+
+@pytest.mark.independent
+@pytest.mark.parametrize("framework", ["jax", "tensorflow"])
+def test_the_first_calls_of_a_program_have_their_operators(framework, trace):
+    env = job.environment() | frameworks.SETTINGS
+    with job.start(frameworks.python(), env) as running:
+        running.load(f"recording.{framework}_product")
+        record(running, trace, 3)
+    products = "ops WHERE kind = 'op' AND (name LIKE '%fusion' OR name LIKE '%:MatMul')"
+    assert trace.count(products) == 3
+
+
+def test_a_stopped_tracer_does_not_hold_the_job(trace):
+    with job.fork() as running:
+        running.load("eager.mlp")
+        running.call("recording.enter", str(trace.path))
+        log = running.run(5)
+        [tracer] = running.call("recording.children")
+        os.kill(tracer, signal.SIGSTOP)
+        try:
+            [warning] = running.call("recording.leave", 0.1)
+        finally:
+            os.kill(tracer, signal.SIGCONT)
+        assert "incomplete until" in warning
+        wait_until(trace.is_complete, "the trace is complete")
+    assert trace.op_counts(log)["aten::addmm"] == 10
+
+
 def test_the_last_request_is_a_step(cpu_job, trace):
     cpu_job.call("recording.serve_in", str(trace.path), 30)
     last_op = trace.value("SELECT step FROM ops ORDER BY start_ns DESC LIMIT 1")
@@ -91,6 +134,7 @@ def test_an_interrupt_reaches_the_job_and_the_trace_is_whole(trace):
 def test_a_fork_that_leaves_the_block_does_not_end_the_capture(cpu_job, trace):
     cpu_job.load("eager.mlp")
     cpu_job.call("recording.enter", str(trace.path))
+    assert "already" in cpu_job.call("recording.enter", str(trace.path) + "-2")
     assert cpu_job.call("recording.leave_in_a_fork") == 0
     cpu_job.call("time.sleep", 0.3)
     log = cpu_job.run(5)

@@ -49,6 +49,11 @@ def flags(**options: object) -> list[str]:
     ]
 
 
+def environment(**settings: str) -> dict[str, str]:
+    """Under `sudo python` the binary is to write as we do, and not as whoever ran sudo."""
+    return {name: it for name, it in os.environ.items() if name != "SUDO_UID"} | settings
+
+
 def run(arguments: Sequence[str], fine: Container[int] = (0,)) -> tuple[bytes, Messages]:
     """Any exception, Ctrl-C's too, kills the command. So its temporary files are ours to remove."""
     with tempfile.TemporaryDirectory(prefix="systrace-") as scratch:
@@ -58,10 +63,10 @@ def run(arguments: Sequence[str], fine: Container[int] = (0,)) -> tuple[bytes, M
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
-                env={**os.environ, "TMPDIR": scratch},
+                env=environment(TMPDIR=scratch),
             )
             messages = Messages(stderr)
-    if done.returncode not in fine:
+    if messages.has_failed(done.returncode, fine):
         raise messages.error(done.returncode)
     return done.stdout, messages
 
@@ -75,9 +80,14 @@ class Messages:
         messages = re.split("^systrace: ", written.decode(errors="replace"), flags=re.MULTILINE)
         self._all = [it.strip() for it in messages if it.strip()]
         self.warnings = self._of_kind("warning: ")
+        self.remarks = [it for it in self._all if not it.startswith(("warning: ", "error: "))]
 
     def _of_kind(self, prefix: str) -> list[str]:
         return [it.removeprefix(prefix) for it in self._all if it.startswith(prefix)]
+
+    def has_failed(self, status: int, fine: Container[int] = (0,)) -> bool:
+        # A process that ignores SIGCHLD learns no status.
+        return status not in fine or bool(self._of_kind("error: "))
 
     def error(self, status: int) -> Error:
         ending = f"signal {-status}" if status < 0 else f"status {status}"

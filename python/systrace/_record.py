@@ -11,12 +11,17 @@ import tempfile
 from collections.abc import Iterator
 from typing import Literal
 
-from systrace._binary import Error, Messages, binary, flags, warn
+from systrace._binary import Error, Messages, binary, environment, flags, warn
 from systrace._trace import Trace
 
 LONGEST_MESSAGE = 4096
-# The trace keeps these notes, for the report and for queries of the tables that they concern.
-NEEDS_ROOT = "with sudo"
+# The job is never to wait for long. CUPTI gets a minute to start, and 20 s to leave.
+BEGIN_SECONDS, END_SECONDS = 120, 30
+# Every capture without root lacks these. The report says so, as does a query that they concern.
+USUAL_WARNING = "no thread states"
+
+# The process that is being recorded. A fork of it is not.
+recorded: set[int] = set()
 
 
 @contextlib.contextmanager
@@ -44,21 +49,48 @@ def record(
         trace.path = trace._temporary_path()
     options = flags(output=trace.path, level=level, shapes=shapes, memory=memory, stacks=stacks)
     options += flags(steps=steps, step_on=step_on, max_size=max_size)
-    with contextlib.closing(Tracer(options)) as tracer:
-        try:
-            tracer.begin()
-            yield trace
-        finally:
-            tracer.end()
+    if os.getpid() in recorded:
+        raise Error("this process is being recorded already: leave that block first")
+    tracer = Tracer()
+    recorded.add(tracer.pid)
+    try:
+        tracer.begin(options)
+        yield trace
+    except GeneratorExit:
+        warn(["the recording has ended, as nothing holds it: use `with`, or an ExitStack"])
+        raise
+    finally:
+        recorded.discard(tracer.pid)
+        tracer.end()
 
 
 class Tracer:
-    def __init__(self, options: list[str]) -> None:
-        self.pid, self.has_begun = os.getpid(), False
-        self.stderr = tempfile.TemporaryFile()
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.undo = contextlib.ExitStack()
+        self.has_begun = False
+
+    def begin(self, options: list[str]) -> None:
+        with contextlib.ExitStack() as stack:
+            # If the job has closed stdout, what it prints must not go to one of our files.
+            for _ in ("stdin", "stdout", "stderr"):
+                stack.enter_context(open(os.devnull, "rb"))
+            self._start(options)
+            while (words := self._receive()) != ["recording"]:
+                if not words:
+                    status = self.process.wait()
+                    raise Messages(self.stderr).error(status)
+        self.has_begun = True
+
+    def end(self) -> None:
+        self.undo.close()
+
+    def _start(self, options: list[str]) -> None:
+        self.stderr = self.undo.enter_context(tempfile.TemporaryFile())
         self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.undo.enter_context(self.socket)
+        self.socket.settimeout(BEGIN_SECONDS)
         # Whatever `socket.setdefaulttimeout` says.
-        self.socket.setblocking(True)
         theirs.setblocking(True)
         with theirs, open("/proc/self/mem", "rb") as memory:
             socket.send_fds(self.socket, [b"memory"], [memory.fileno()])
@@ -70,40 +102,39 @@ class Tracer:
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=self.stderr,
+                env=environment(),
                 start_new_session=True,
             )
+            self.undo.callback(self._stop)
 
-    def begin(self) -> None:
-        while not self.has_begun:
-            try:
-                message, files, _, _ = socket.recv_fds(self.socket, LONGEST_MESSAGE, 2)
-            except ConnectionResetError:
-                message = b""
-            if not message:
-                status = self.process.wait()
-                raise Messages(self.stderr).error(status)
-            word, *rest = message.decode().split()
-            if word == "load":
-                load(rest[0], rest[1], *files)
-            self.has_begun = word == "recording"
+    def _receive(self) -> list[str]:
+        """Nothing, once the tracer has ended."""
+        try:
+            message, files, _, _ = socket.recv_fds(self.socket, LONGEST_MESSAGE, 2)
+        except ConnectionResetError:
+            return []
+        except socket.timeout:
+            raise Error(f"recording did not begin within {BEGIN_SECONDS} s") from None
+        words = message.decode().split()
+        if files:
+            load(words[1], words[2], *files)
+        return words
 
-    def end(self) -> None:
+    def _stop(self) -> None:
         # A forked child leaves the block too.
         if os.getpid() != self.pid:
             return
         with contextlib.suppress(OSError):
             self.socket.send(b"end", socket.MSG_NOSIGNAL)
-        status = self.process.wait()
+        try:
+            status = self.process.wait(END_SECONDS)
+        except subprocess.TimeoutExpired:
+            return warn([f"the trace is incomplete until process {self.process.pid} has ended"])
         if self.has_begun:
             messages = Messages(self.stderr)
-            if status != 0:
-                warn([f"the capture failed: {messages.error(status)}"])
-            else:
-                warn([it for it in messages.warnings if NEEDS_ROOT not in it])
-
-    def close(self) -> None:
-        self.socket.close()
-        self.stderr.close()
+            if messages.has_failed(status):
+                return warn([f"the capture failed: {messages.error(status)}"])
+            warn([it for it in messages.warnings if not it.startswith(USUAL_WARNING)])
 
 
 def load(soname: str, folder: str, library: int, channel: int) -> None:

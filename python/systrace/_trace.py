@@ -7,17 +7,18 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from systrace._binary import flags, run, warn
+from systrace._binary import Error, flags, run, warn
 from systrace._pages import Diff, Report
 
 if TYPE_CHECKING:
     import pyarrow
 
-REGRESSED = 3
+# A regression is an answer too.
+ANSWERED = (0, 3)
 
 
 def open(source: str | os.PathLike[str]) -> Trace:
@@ -39,6 +40,7 @@ class Trace:
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.name = os.fspath(source)
+        self._folder: TemporaryFolder | None = None
         is_url = re.match(r"\w+://", self.name)
         self.path = self.name if is_url else str(Path(os.path.expanduser(self.name)).absolute())
 
@@ -66,19 +68,13 @@ class Trace:
     ) -> Report:
         """Says what bounds the steps, and what to try. The options are `systrace report`'s."""
         changes = [what_if] if isinstance(what_if, str) else what_if
-        options = flags(name=self.name, steps=steps, ncu=ncu and Trace(ncu).path, peaks=peaks)
-        options += [f"--what-if={it}" for it in changes]
-
-        def write(form: str, page: Path | None = None) -> str:
-            text, messages = run(
-                ["report", *options, *flags(format=form, html=page), "--", self.path]
-            )
-            warn(messages.warnings if page else [])
-            return text.decode()
-
+        arguments = ["report", *flags(name=self.name, steps=steps, peaks=peaks)]
+        arguments += [*flags(ncu=ncu and Trace(ncu).path), *(f"--what-if={it}" for it in changes)]
         with tempfile.TemporaryDirectory(prefix="systrace-") as folder:
             page = Path(folder, "report.html")
-            return Report(write("table", page), page.read_text("utf-8"), write)
+            text, messages = run([*arguments, *flags(html=page), "--", self.path])
+            warn(messages.warnings)
+            return Report(text.decode(), page.read_text("utf-8"), later(arguments, self))
 
     def diff(
         self,
@@ -89,29 +85,45 @@ class Trace:
     ) -> Diff:
         """What changed from this trace, A, to the other, B. The options are `systrace diff`'s.
 
-        With `fail_over`, such as "5%", the decision is in `json["gate"]`.
+        With `fail_over`, such as "5%", the decision ends the text, and is in `json["gate"]`.
         """
         b = other if isinstance(other, Trace) else open(other)
         ranges = [steps] if isinstance(steps, str) else steps or []
-        options = [*flags(fail_over=fail_over), *(f"--steps={it}" for it in ranges)]
-        options += ["--names", self.name, b.name]
-
-        def write(form: str) -> str:
-            arguments = ["diff", *options, *flags(format=form), "--", self.path, b.path]
-            text, messages = run(arguments, fine=(0, REGRESSED))
-            warn(messages.warnings if form == "table" else [])
-            return text.decode()
-
-        return Diff(write("table"), write)
+        arguments = ["diff", *flags(fail_over=fail_over), *(f"--steps={it}" for it in ranges)]
+        arguments += ["--names", self.name, b.name]
+        text, messages = run([*arguments, "--", self.path, b.path], ANSWERED)
+        warn(messages.warnings)
+        gate = [f"\n{it}\n" for it in messages.remarks if it.startswith("the gate")]
+        return Diff("".join([text.decode(), *gate]), later(arguments, self, b))
 
     def _temporary_path(self) -> str:
         """A free path, which is removed with this object."""
-        folder = tempfile.mkdtemp(prefix="systrace-")
-        weakref.finalize(self, remove, folder, os.getpid())
-        return os.path.join(folder, "trace")
+        self._folder = TemporaryFolder()
+        return os.path.join(self._folder.path, "trace")
+
+    def _version(self) -> int | None:
+        """It changes if the folder is recorded again, or its capture ends."""
+        manifest = Path(self.path, "manifest.json")
+        return manifest.stat().st_mtime_ns if manifest.exists() else None
 
 
-def remove(folder: str, owner: int) -> None:
-    # A forked worker has a copy of the object.
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
+def later(arguments: list[str], *traces: Trace) -> Callable[[str], str]:
+    """Gives the same answer in another format, when that is asked for."""
+    versions = [it._version() for it in traces]
+
+    def write(form: str) -> str:
+        if versions != [it._version() for it in traces]:
+            raise Error(f"the trace has changed since this answer: call {arguments[0]}() again")
+        paths = [it.path for it in traces]
+        return run([*arguments, *flags(format=form), "--", *paths], ANSWERED)[0].decode()
+
+    return write
+
+
+class TemporaryFolder:
+    """Unlike tempfile's, it is not removed by a forked worker that has a copy of it."""
+
+    def __init__(self) -> None:
+        self.path = path = tempfile.mkdtemp(prefix="systrace-")
+        owner = os.getpid()
+        weakref.finalize(self, lambda: os.getpid() == owner and shutil.rmtree(path, True))

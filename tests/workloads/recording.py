@@ -23,10 +23,11 @@ def enter(path, options=None):
         return str(error)
 
 
-def leave():
+def leave(patience=systrace._record.END_SECONDS):
     """Returns the warnings."""
+    systrace._record.END_SECONDS = patience
     with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
+        warnings.simplefilter("always", systrace.TraceWarning)
         block.close()
     return [str(it.message) for it in said]
 
@@ -87,6 +88,29 @@ def slow_input():
             total = sum(range(3_000_000))  # computes
             return torch.full([4], float(total))
 
+    @torch.jit.script
+    def on_other_threads(batch):
+        return [torch.jit.wait(it) for it in [torch.jit.fork(torch.neg, batch) for _ in range(24)]]
+
+    torch.set_num_interop_threads(6)
     for batch in torch.utils.data.DataLoader(Slow()):
-        batch.neg()
+        on_other_threads(batch)
+        yield {}
+
+
+def jax_product():
+    import jax
+
+    product, factor = jax.jit(lambda it: it @ it), jax.numpy.ones((400, 400))
+    while True:
+        product(factor).block_until_ready()
+        yield {}
+
+
+def tensorflow_product():
+    import tensorflow as tf
+
+    product, factor = tf.function(lambda it: it @ it), tf.ones((400, 400))
+    while True:
+        product(factor).numpy()
         yield {}

@@ -4,17 +4,28 @@ use anyhow::Result;
 use tracer_query::Trace;
 use tracer_query::engine::{Budget, Engine};
 use tracer_query::text::count;
+use tracer_store::Source;
 use tracer_store::coverage::{NO_CUDA, NO_GPU};
-use tracer_store::{Source, Table};
 
 use crate::gather::about_capture;
 
-/// Many captures go without these sources, which matters only to a reader of their tables.
-const FILLED_BY_SYSTEM: [(Table, &[Source]); 4] = [
-    (Table::ThreadStates, &[Source::ThreadStates]),
-    (Table::Stalls, &[Source::Gc, Source::Gil, Source::FileIo]),
-    (Table::Samples, &[Source::Stacks]),
-    (Table::Counters, &[Source::Counters, Source::Nvml]),
+pub const INCOMPLETE: &str =
+    "this trace is incomplete: its capture is still running, or was killed";
+
+/// Many captures go without these sources, which matters only to the tables and views beside them.
+const OF_THE_SYSTEM: [(&[Source], &str); 3] = [
+    (
+        &[
+            Source::ThreadStates,
+            Source::Gc,
+            Source::Gil,
+            Source::FileIo,
+        ],
+        "thread_states stalls stays waits gpu_idle idle_causes step_causes critical_path \
+         slow_steps stragglers",
+    ),
+    (&[Source::Stacks], "samples sampled_sources"),
+    (&[Source::Counters, Source::Nvml], "counters memory_growth"),
 ];
 
 /// Sentences about what the rows of `query` may be missing.
@@ -22,32 +33,44 @@ pub fn caveats(trace: &Trace, query: &str) -> Result<Vec<String>> {
     let snapshot = trace.snapshot()?;
     let engine = Engine::new(&snapshot, Budget::FRUGAL)?;
     let mut facts = about_capture(&engine, &snapshot)?;
-    (facts.sources.rows).retain(|it| !matches!(it.note.as_deref(), Some(NO_CUDA | NO_GPU)));
+    // Only as it ends does a capture say which sources had nothing to record.
+    (facts.sources.rows).retain(|it| match it.note.as_deref() {
+        None => facts.complete,
+        Some(note) => note != NO_CUDA && note != NO_GPU,
+    });
 
-    let unfinished = "This trace is incomplete: its capture is still running, or was killed.";
-    let mut notes = Vec::from_iter((!facts.complete).then(|| unfinished.to_owned()));
-    notes.extend((facts.absent_ranks.iter()).map(|it| format!("This trace {it}.")));
+    let mut notes = Vec::from_iter((!facts.complete).then(|| INCOMPLETE.to_owned()));
+    notes.extend((facts.absent_ranks.iter()).map(|it| format!("this trace {it}")));
     let losses = facts.listed_losses(|_| true);
-    notes.extend(losses.map(|it| format!("Events were lost or repaired: {it}.")));
+    notes.extend(losses.map(|it| format!("events were lost or repaired: {it}")));
 
-    let query = query.to_lowercase();
-    let system = (FILLED_BY_SYSTEM.iter()).filter(|it| query.contains(it.0.name()));
-    for &source in Source::ALL.iter().chain(system.flat_map(|it| it.1)) {
-        notes.extend(facts.source_notes(source));
+    let words = Vec::from_iter(query.split(|it: char| !it.is_alphanumeric() && it != '_'));
+    let is_named = |name| words.iter().any(|it| it.eq_ignore_ascii_case(name));
+    let system = (OF_THE_SYSTEM.iter()).filter(|it| it.1.split(' ').any(is_named));
+    for &source in Source::ALL.iter().chain(system.flat_map(|it| it.0)) {
+        for note in facts.source_notes(source) {
+            if !notes.contains(&note) {
+                notes.push(note);
+            }
+        }
     }
-    let steps: Vec<Probed> = engine
-        .fetch("SELECT count(*) AS all, count(CASE WHEN probed THEN 1 END) AS probed FROM steps")?;
-    let partial = steps.iter().filter(|it| (1..it.all).contains(&it.probed));
-    notes.extend(partial.map(|it| {
-        let (probed, all) = (count(it.probed), count(it.all));
-        format!("Ops were recorded in {probed} of {all} steps, which `steps.probed` marks.")
-    }));
-    notes.dedup();
+    if facts.recorded(Source::Ops) {
+        notes.extend(unprobed_steps(&engine)?);
+    }
     Ok(notes)
 }
 
-#[derive(serde::Deserialize)]
-struct Probed {
-    all: i64,
-    probed: i64,
+fn unprobed_steps(engine: &Engine) -> Result<Option<String>> {
+    #[derive(serde::Deserialize)]
+    struct Steps {
+        total: i64,
+        probed: i64,
+    }
+    let mut steps: Vec<Steps> = engine.fetch(
+        "SELECT count(*) AS total, count(CASE WHEN probed THEN 1 END) AS probed FROM steps",
+    )?;
+    Ok(steps.pop().filter(|it| it.probed < it.total).map(|it| {
+        let (probed, total) = (count(it.probed), count(it.total));
+        format!("ops are whole in only {probed} of {total} steps, which `steps.probed` marks")
+    }))
 }

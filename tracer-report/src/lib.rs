@@ -25,7 +25,7 @@ use anyhow::Result;
 use serde::Serialize;
 use tracer_query::text::write_inert_json;
 
-pub use self::caveats::caveats;
+pub use self::caveats::{INCOMPLETE, caveats};
 pub use self::diff::{Diff, DiffPage, Gate, GateOutcome, KernelDiff};
 pub use self::facts::Report;
 pub use self::gather::Request;

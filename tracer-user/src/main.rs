@@ -26,6 +26,7 @@ fn main() -> ExitCode {
     if let Err(error) = unsafe { Caller::assume() } {
         return fail(&error);
     }
+    let traces = matches!(command, Command::Record(_) | Command::Top(_));
     let mut output = None;
     let status = match command {
         Command::Record(it) => {
@@ -43,7 +44,7 @@ fn main() -> ExitCode {
         Command::Completions(it) => conclude(commands::manual::completions(&it, Cli::command())),
         Command::Man => conclude(commands::manual::man_page(Cli::command())),
     };
-    if has_advised_sudo() {
+    if traces && has_advised_sudo() {
         commands::sudo::advise(output.as_deref());
     }
     status

@@ -290,9 +290,7 @@ impl<'a> Session<'a> {
             }
             Action::Announce => {
                 self.log.recorder.set_tentative(false);
-                if let Some(invitation) = &self.job.invitation {
-                    invitation.announce();
-                } else if viewer.is_none() {
+                if viewer.is_none() && self.job.invitation.is_none() {
                     self.log
                         .console
                         .announce(self.job.pid(), &self.options.extent());
@@ -328,6 +326,7 @@ impl<'a> Session<'a> {
         };
         let (job, known) = (Arc::clone(&self.job), std::mem::take(&mut self.libraries));
         self.watcher = Some(Watcher::start(job, known, self.host.brief()));
+        self.job.invitation.iter().for_each(Invitation::announce);
     }
 
     fn end(&mut self, end_ns: i64) -> Result<()> {
@@ -439,6 +438,10 @@ impl<'a> Session<'a> {
         }
         self.follow_instructions()?;
         self.prepare_sites();
+        if self.job.invitation.iter().any(Invitation::is_job_waiting) {
+            // That wait is not to pass for one of its own lines.
+            self.monitors.finish(&mut self.log);
+        }
         let (_, is_behind) = self.drain()?;
         (self.device).check_liveness(&self.job, &mut self.log, &mut self.host);
         self.collect_steps();

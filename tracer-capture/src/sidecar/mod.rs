@@ -135,7 +135,7 @@ fn bits<const COUNT: usize>(orders: [(bool, u32); COUNT]) -> u32 {
 }
 
 impl Sidecar {
-    fn new(channel: Channel, orders: Orders, detail: &Detail) -> Self {
+    fn new(channel: Channel, orders: Orders, detail: &Detail, is_invited: bool) -> Self {
         let uses_cycles = ticks::cycles_are_sound();
         let step_on = detail.step_on.as_deref().unwrap_or_default();
         channel.header().set_step_on(step_on);
@@ -149,6 +149,7 @@ impl Sidecar {
                 (detail.observer, order::OBSERVER),
                 (detail.slots_only, order::SLOTS_ONLY),
                 (uses_cycles, order::CYCLES),
+                (is_invited, order::AT_ONCE),
             ]),
             channel,
             decoder: Decoder::default(),
@@ -197,7 +198,7 @@ impl Sidecar {
     /// As [`Self::inject`], for a process that is held already.
     #[cfg(target_arch = "x86_64")]
     pub fn inject_into(job: &Job, orders: Orders, detail: &Detail) -> Result<Self> {
-        let new = |channel| Self::new(channel, orders, detail);
+        let new = |channel| Self::new(channel, orders, detail, job.invitation.is_some());
         if let Some(invitation) = &job.invitation {
             return launch::offer(invitation, &SIDECAR, new)?.await_arrival(job, || {
                 ensure!(
@@ -234,7 +235,7 @@ impl Sidecar {
     /// starts. Call [`Self::launched`] next.
     pub fn for_launch(command: &mut Command, orders: Orders, detail: &Detail) -> Result<Self> {
         launch::prepare(command, &SIDECAR, orders.steps)
-            .map(|channel| Self::new(channel, orders, detail))
+            .map(|channel| Self::new(channel, orders, detail, false))
     }
 
     /// Names the one process that may take the channel. Its children stay untraced.

@@ -116,6 +116,8 @@ pub mod order {
     pub const SLOTS_ONLY: u32 = 256;
     /// Host events are timed by the cycle counter, and not by `CLOCK_MONOTONIC`.
     pub const CYCLES: u32 = 512;
+    /// The job waits for the capture to begin, so nothing may wait for its first call.
+    pub const AT_ONCE: u32 = 1024;
 }
 
 /// The values of [`Header::tier`].

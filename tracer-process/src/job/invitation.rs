@@ -22,7 +22,7 @@ use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recv, recv
 use crate::payload::Payload;
 
 /// A last request is seen to have ended only if the recording goes on after it.
-const LAST_REST: Duration = Duration::from_millis(60);
+const LAST_REST: Duration = Duration::from_millis(6);
 /// A job that dies closes its socket before it has exited, and its death belongs in the trace.
 const TIME_TO_DIE: Duration = Duration::from_secs(10);
 
@@ -64,15 +64,24 @@ impl Invitation {
         let _ = self.send("recording", &[]);
     }
 
+    /// Whether the job has asked for the end, and so only waits for us.
+    pub fn is_job_waiting(&self) -> bool {
+        self.peek().is_ok_and(|bytes| bytes > 0)
+    }
+
     /// Whether the capture should end.
     pub fn is_withdrawn(&self) -> bool {
-        let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT;
-        let delay = match recv(self.socket.as_raw_fd(), &mut [0], flags) {
+        let delay = match self.peek() {
             Err(nix::Error::EAGAIN | nix::Error::EINTR) => return false,
             Ok(1..) => LAST_REST,
             _ => TIME_TO_DIE,
         };
         *self.ends.get_or_init(|| Instant::now() + delay) <= Instant::now()
+    }
+
+    fn peek(&self) -> nix::Result<usize> {
+        let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT;
+        recv(self.socket.as_raw_fd(), &mut [0], flags)
     }
 
     fn send(&self, text: &str, rights: &[ControlMessage<'_>]) -> nix::Result<()> {

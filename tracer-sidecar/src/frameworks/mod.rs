@@ -49,6 +49,8 @@ const SHOWN_TICKS: u8 = 6;
 /// What the frameworks have to tell the collector.
 #[derive(Default)]
 pub struct Standing {
+    /// This one they are told: `TraceMe` is to come on though no program has run.
+    pub is_expecting: bool,
     pub is_observer: bool,
     /// Whether spans may come after their end.
     pub has_late_spans: bool,
@@ -170,7 +172,10 @@ impl Switch<'_> {
         self.to(level.min(self.level));
         stacks::arrange(self.header, level > Level::Steps);
         calls::set_level(level);
-        let mut standing = Standing::default();
+        let mut standing = Standing {
+            is_expecting: self.header.is_ordered(order::AT_ONCE),
+            ..Standing::default()
+        };
         for framework in loaded.all() {
             if let Err(reason) = framework.arrange(level, &mut standing) {
                 self.to(Level::Off);

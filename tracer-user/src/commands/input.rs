@@ -90,7 +90,7 @@ pub fn open(path: &Path) -> Result<Input> {
         trace = trace.fetching(move |table| mirror.fetch(table));
     }
     if !trace.is_complete() {
-        say("warning: this trace is incomplete: its capture is still running, or was killed");
+        say(&format!("warning: {}", tracer_report::INCOMPLETE));
         if let Err(error) = held::recover(path) {
             say(&format!(
                 "warning: the rows that it held back, which may be of its last 30 s, are left \

@@ -70,7 +70,8 @@ fn stream(sql: &Sql, query: &str) -> Result<()> {
     );
     let trace = open(&sql.trace)?.with(&sql.peaks);
     let caveats = tracer_report::caveats(&trace, query)?;
-    (caveats.iter()).for_each(|it| say(&format!("warning: {}", printable(it))));
+    let unsaid = caveats.iter().filter(|it| *it != tracer_report::INCOMPLETE);
+    unsaid.for_each(|it| say(&format!("warning: {}", printable(it))));
     // Stdout itself would search the bytes for the ends of lines.
     let mut out = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     trace.sql(query, Format::Arrow(&caveats), &mut out)

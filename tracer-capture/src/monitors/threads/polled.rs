@@ -13,7 +13,8 @@ use super::stays::{LONGEST_NS, QUIET_NS, READS_A_POLL};
 use crate::monitors::Monitor;
 use crate::source_log::SourceLog;
 
-const MOST_THREADS: usize = 64;
+/// As many as have their turn before a look would stand for too long.
+const MOST_THREADS: usize = 16;
 
 struct Watched {
     tid: Tid,
@@ -27,7 +28,7 @@ struct Watched {
 
 pub struct Polled {
     job: Arc<Job>,
-    /// Those that run operators, the most recently active first.
+    /// The Python threads that have last run operators.
     threads: Vec<Watched>,
     is_on: bool,
 }
@@ -58,10 +59,11 @@ impl Monitor for Polled {
     }
 
     fn poll(&mut self, log: &mut SourceLog) {
-        let active = std::mem::take(&mut log.active_ns);
         if !self.is_on {
             return;
         }
+        let (now_ns, mut active) = (log.clock.now(), std::mem::take(&mut log.active_ns));
+        active.retain(|&tid, _| log.sites.knows(Thread { child: None, tid }, None, now_ns));
         self.keep(|_, it| !active.contains_key(&it.tid), log);
         self.threads
             .extend(active.iter().map(|(&tid, &ns)| Watched {
@@ -71,8 +73,11 @@ impl Monitor for Polled {
                 stay: None,
             }));
         self.threads.sort_by_key(|it| Reverse(it.active_ns));
+        self.keep(|place, _| place < MOST_THREADS, log);
 
-        let (now_ns, mut gone) = (log.clock.now(), Vec::new());
+        // They take turns.
+        self.threads.sort_by_key(|it| it.known_ns);
+        let mut gone = Vec::new();
         let is_quiet = |it: &&mut Watched| now_ns - it.known_ns >= QUIET_NS;
         for thread in self.threads.iter_mut().filter(is_quiet).take(READS_A_POLL) {
             match self.job.is_running(thread.tid.0) {
@@ -81,10 +86,7 @@ impl Monitor for Polled {
                 None => gone.push(thread.tid),
             }
         }
-        self.keep(
-            |place, it| place < MOST_THREADS && !gone.contains(&it.tid),
-            log,
-        );
+        self.keep(|_, it| !gone.contains(&it.tid), log);
     }
 }
 
@@ -92,12 +94,10 @@ impl Watched {
     fn look(&mut self, basis: Basis, now_ns: i64, log: &mut SourceLog) {
         let (child, tid) = (None, self.tid);
         let thread = Thread { child, tid };
-        let is_python = log.sites.knows(thread, None, now_ns);
-        let site = is_python.then(|| log.sites.read(thread, &mut log.recorder));
-        let Some(site) = site.flatten() else {
+        let since_ns = std::mem::replace(&mut self.known_ns, now_ns).max(now_ns - LONGEST_NS);
+        let Some(site) = log.sites.read(thread, &mut log.recorder) else {
             return;
         };
-        let since_ns = std::mem::replace(&mut self.known_ns, now_ns).max(now_ns - LONGEST_NS);
         match &mut self.stay {
             Some(it)
                 if (it.site, it.basis, it.times.end) == (site, basis, since_ns)

@@ -80,7 +80,7 @@ impl Framework for Jax {
         // Its profiler may start before any function has run, and must then get CUPTI.
         let found = jaxlib.traceme.as_ref().filter(|it| it.1.switch());
         // Many jobs only import JAX, and are spared `TraceMe`.
-        if functions::have_run() {
+        if functions::have_run() || standing.is_expecting {
             RECORDER.arrange("jaxlib", found.map(|it| &it.0), level, standing);
         }
         Ok(())

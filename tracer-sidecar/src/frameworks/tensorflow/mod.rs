@@ -85,7 +85,7 @@ impl Framework for TensorFlow {
             standing.warnings.push(UNSEEN.into());
             return Ok(());
         };
-        if RUNS_FUNCTIONS.load(Relaxed) {
+        if RUNS_FUNCTIONS.load(Relaxed) || standing.is_expecting {
             let library = api
                 .traceme
                 .as_ref()
