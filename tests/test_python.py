@@ -66,6 +66,14 @@ def test_pandas_polars_and_duckdb_keep_large_integers_beside_a_null(trace):
     assert duckdb.sql("SELECT * FROM rows").fetchall() == expected
 
 
+def test_answers_hold_no_descriptor(trace):
+    trace.sql("SELECT 0")
+    before = len(os.listdir("/proc/self/fd"))
+    answers = [trace.sql(f"SELECT {it} AS n") for it in range(3)]
+    assert len(os.listdir("/proc/self/fd")) <= before
+    assert [it["n"].to_pylist() for it in answers] == [[0], [1], [2]]
+
+
 def test_columns_of_one_name_stay_apart(trace):
     rows = trace.sql("SELECT * FROM (SELECT 1 AS n) a, (SELECT 2 AS n) b")
     assert rows.to_pylist() == [{"a.n": 1, "b.n": 2}]

@@ -10,8 +10,10 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("Trace.sql needs pyarrow: pip install pyarrow") from error
 
 
-def read(stream: bytes) -> pa.Table:
-    table = pa.ipc.open_stream(pa.py_buffer(stream)).read_all()
+def read(path: str) -> pa.Table:
+    """The rows stay in the file's pages, which outlast its name and its descriptor."""
+    with pa.memory_map(path) as stream:
+        table = pa.ipc.open_stream(stream).read_all()
     metadata = table.schema.metadata
     for_pandas = {
         "index_columns": [],

@@ -54,14 +54,16 @@ def environment(**settings: str) -> dict[str, str]:
     return {name: it for name, it in os.environ.items() if name != "SUDO_UID"} | settings
 
 
-def run(arguments: Sequence[str], fine: Container[int] = (0,)) -> tuple[bytes, Messages]:
+def run(
+    arguments: Sequence[str], fine: Container[int] = (0,), stdout: int = subprocess.PIPE
+) -> tuple[bytes, Messages]:
     """Any exception, Ctrl-C's too, kills the command. So its temporary files are ours to remove."""
     with tempfile.TemporaryDirectory(prefix="systrace-") as scratch:
         with tempfile.TemporaryFile() as stderr:
             done = subprocess.run(
                 [binary(), *arguments],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
+                stdout=stdout,
                 stderr=stderr,
                 env=environment(TMPDIR=scratch),
             )

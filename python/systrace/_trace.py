@@ -54,9 +54,12 @@ class Trace:
         """
         from systrace import _arrow
 
-        rows, messages = run(["sql", *flags(format="arrow", peaks=peaks), "--", self.path, query])
-        warn(messages.warnings)
-        return _arrow.read(rows)
+        arguments = ["sql", *flags(format="arrow", peaks=peaks), "--", self.path, query]
+        # A pipe would copy every byte once more.
+        with tempfile.NamedTemporaryFile(prefix="systrace-") as rows:
+            _, messages = run(arguments, stdout=rows.fileno())
+            warn(messages.warnings)
+            return _arrow.read(rows.name)
 
     def report(
         self,
