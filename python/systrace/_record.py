@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import os
 import socket
 import subprocess
@@ -22,6 +23,7 @@ USUAL_WARNING = "no thread states"
 
 # The process that is being recorded. A fork of it is not.
 recorded: set[int] = set()
+unnamed = itertools.count(1)
 
 
 @contextlib.contextmanager
@@ -44,7 +46,7 @@ def record(
     If recording cannot start, this raises Error before the block runs. A capture that fails later
     only warns, so that your code goes on.
     """
-    trace = Trace("recording" if output is None else output)
+    trace = Trace(f"recording {next(unnamed)}" if output is None else output)
     if output is None:
         trace.path = trace._temporary_path()
     options = flags(output=trace.path, level=level, shapes=shapes, memory=memory, stacks=stacks)
