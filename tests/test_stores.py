@@ -82,12 +82,11 @@ def test_two_captures_go_to_one_trace_and_are_read_from_it(weed):
 
 def test_python_records_to_a_url_and_opens_a_trace_or_a_file_there(weed, tmp_path):
     profile = write_profile(tmp_path / "profile.json", ["a", "b"])
+    weed.output("export", profile, "-o", f"s3://{BUCKET}/of-python.json")
     script = f"""
 sys.path.append("{Path(__file__).parents[1] / "python"}")
 import os, systrace, torch
 os.environ["PATH"] = "{Path(systrace.binary()).parent}"
-with s3.open_output_stream("{BUCKET}/of-python.json") as file:
-    file.write(open("{profile}", "rb").read())
 with systrace.record("s3://{BUCKET}/of-python"):
     torch.ones(4, 4) @ torch.ones(4, 4)
 for name, rows in [("of-python", "ops WHERE name = 'aten::mm'"), ("of-python.json", "kernels")]:

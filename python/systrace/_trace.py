@@ -127,6 +127,10 @@ class TemporaryFolder:
     """Unlike tempfile's, it is not removed by a forked worker that has a copy of it."""
 
     def __init__(self) -> None:
-        self.path = path = tempfile.mkdtemp(prefix="systrace-")
-        owner = os.getpid()
-        weakref.finalize(self, lambda: os.getpid() == owner and shutil.rmtree(path, True))
+        self.path = tempfile.mkdtemp(prefix="systrace-")
+        weakref.finalize(self, self._remove, self.path, os.getpid())
+
+    @staticmethod
+    def _remove(path: str, owner: int) -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(path, ignore_errors=True)

@@ -178,7 +178,7 @@ pub fn printed_diff(
     let diff = Diff::of((&a, Path::new("a")), (&b, Path::new(b_name)), limit).unwrap();
     let mut json = Vec::new();
     diff.write_json(&mut json).unwrap();
-    (diff.to_string(), String::from_utf8(json).unwrap())
+    (diff.page().to_string(), String::from_utf8(json).unwrap())
 }
 
 pub fn diff_with_limit(a: &Imported, b: &Imported, limit: Option<f64>) -> Value {

@@ -152,7 +152,10 @@ fn diff(a: &[Launch], b: impl AsRef<[u8]>) -> (String, Value) {
     let diff = compared(&import_bytes(report(a)), &import_bytes(b))
         .unwrap()
         .unwrap();
-    (diff.to_string(), serde_json::to_value(&diff).unwrap())
+    (
+        diff.page().to_string(),
+        serde_json::to_value(&diff).unwrap(),
+    )
 }
 
 #[test]
