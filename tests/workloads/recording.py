@@ -90,7 +90,7 @@ def slow_input():
 
     @torch.jit.script
     def on_other_threads(batch):
-        return [torch.jit.wait(it) for it in [torch.jit.fork(torch.neg, batch) for _ in range(24)]]
+        return [torch.jit.wait(it) for it in [torch.jit.fork(torch.neg, batch) for _ in range(60)]]
 
     torch.set_num_interop_threads(6)
     for batch in torch.utils.data.DataLoader(Slow()):

@@ -20,6 +20,8 @@ pub(in crate::passes) struct Site {
     pub compiled: Option<Rc<str>>,
     /// Whether a thread that sleeps there waits for autograd's.
     pub runs_backward: bool,
+    /// Whether it is inside a DataLoader's call of its dataset.
+    pub is_fetching: bool,
     /// Whether its outer frames are missing.
     pub is_cut: bool,
 }
@@ -70,6 +72,7 @@ impl Sites {
                     calls: calls.collect(),
                     activity: Activity::from_text(activity),
                     compiled: known(compiled),
+                    is_fetching: stack.contains("utils/data/_utils/fetch.py"),
                     is_cut: stack.starts_with(stored::CUT),
                     runs_backward: frames.last().is_some_and(|it| it.contains("run_backward")),
                 };

@@ -273,8 +273,9 @@ impl<F: FnMut(Event)> Sweep<'_, F> {
             put(shared, thread.now_ns..part.start, Doing::Other);
             let at = self.sites.get(site);
             let is_sleep = basis == Basis::Asleep && !at.runs_backward;
-            // Another thread that sleeps outside the model has only nothing to do.
-            let counts = thread.is_main || basis != Basis::Asleep || !at.calls.is_empty();
+            // Another thread that sleeps outside the model and the dataset has only nothing to do.
+            let is_at_work = at.is_fetching || !at.calls.is_empty();
+            let counts = thread.is_main || basis != Basis::Asleep || is_at_work;
             let place = counts.then_some(Place::at(site, basis == Basis::Backward));
             thread.now_ns = thread.now_ns.max(part.end);
             put(
