@@ -42,11 +42,16 @@ def binary() -> str:
 
 
 def flags(**options: object) -> list[str]:
-    """`step_on="f"` is `--step-on=f`. True gives a bare flag, and None and False nothing."""
-    given = {key: it for key, it in options.items() if it is not None and it is not False}
-    return [
-        "--" + key.replace("_", "-") + ("" if it is True else f"={it}") for key, it in given.items()
-    ]
+    """`step_on="f"` is `--step-on=f`. True gives a bare flag, None and False nothing, and a
+    sequence the flag for each of its items."""
+    words = []
+    for key, value in options.items():
+        flag = "--" + key.replace("_", "-")
+        items = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+        for it in items:
+            if it is not None and it is not False:
+                words.append(flag if it is True else f"{flag}={it}")
+    return words
 
 
 def environment(**settings: str) -> dict[str, str]:
@@ -74,12 +79,13 @@ def run(
 
 
 class Messages:
-    """What a command has written to `stderr`."""
+    """What a command that has ended wrote to `stderr`."""
 
     def __init__(self, stderr: IO[bytes]) -> None:
-        # The command may still be writing, at the offset that it shares with us.
-        written = os.pread(stderr.fileno(), os.fstat(stderr.fileno()).st_size, 0)
-        messages = re.split("^systrace: ", written.decode(errors="replace"), flags=re.MULTILINE)
+        stderr.seek(0)
+        messages = re.split(
+            "^systrace: ", stderr.read().decode(errors="replace"), flags=re.MULTILINE
+        )
         self._all = [it.strip() for it in messages if it.strip()]
         self.warnings = self._of_kind("warning: ")
         self.remarks = [it for it in self._all if not it.startswith(("warning: ", "error: "))]

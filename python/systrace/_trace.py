@@ -70,9 +70,8 @@ class Trace:
         peaks: str | None = None,
     ) -> Report:
         """Says what bounds the steps, and what to try. The options are `systrace report`'s."""
-        changes = [what_if] if isinstance(what_if, str) else what_if
-        arguments = ["report", *flags(name=self.name, steps=steps, peaks=peaks)]
-        arguments += [*flags(ncu=ncu and Trace(ncu).path), *(f"--what-if={it}" for it in changes)]
+        arguments = ["report", *flags(name=self.name, steps=steps, peaks=peaks, what_if=what_if)]
+        arguments += flags(ncu=ncu and Trace(ncu).path)
         with tempfile.TemporaryDirectory(prefix="systrace-") as folder:
             page = Path(folder, "report.html")
             text, messages = run([*arguments, *flags(html=page), "--", self.path])
@@ -91,9 +90,7 @@ class Trace:
         With `fail_over`, such as "5%", the decision ends the text, and is in `json["gate"]`.
         """
         b = other if isinstance(other, Trace) else open(other)
-        ranges = [steps] if isinstance(steps, str) else steps or []
-        arguments = ["diff", *flags(fail_over=fail_over), *(f"--steps={it}" for it in ranges)]
-        arguments += ["--names", self.name, b.name]
+        arguments = ["diff", *flags(fail_over=fail_over, steps=steps), "--names", self.name, b.name]
         text, messages = run([*arguments, "--", self.path, b.path], ANSWERED)
         warn(messages.warnings)
         gate = [f"\n{it}\n" for it in messages.remarks if it.startswith("the gate")]

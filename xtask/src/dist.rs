@@ -109,13 +109,20 @@ pub fn pack(
         .args([archive.as_os_str(), name])
         .current_dir(folder.join(".."))
         .run()?;
-    let megabytes = fs::metadata(&archive)?.len() as f64 / 1e6;
+    check_size(&archive, limit_mb)?;
+    Ok(archive)
+}
+
+pub fn check_size(file: &Path, limit_mb: f64) -> Result<()> {
+    let size = fs::metadata(file).with_context(|| format!("{file:?} was not made"))?;
+    let megabytes = size.len() as f64 / 1e6;
     ensure!(
         megabytes < limit_mb,
-        "{archive:?} takes {megabytes:.1} MB, and must stay under {limit_mb} MB; shrink the binary"
+        "{file:?} takes {megabytes:.1} MB, and must stay under {limit_mb} MB; shrink the binary"
     );
-    eprintln!("xtask: {} takes {megabytes:.1} MB", name.display());
-    Ok(archive)
+    let name = file.file_name().unwrap_or_default().display();
+    eprintln!("xtask: {name} takes {megabytes:.1} MB");
+    Ok(())
 }
 
 fn check_glibc(binary: &Path) -> Result<()> {

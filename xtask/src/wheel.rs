@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 
 use crate::cargo::{self, Profile};
 use crate::checkout::Checkout;
@@ -24,11 +24,12 @@ pub fn make(checkout: &Checkout, profile: Profile) -> Result<PathBuf> {
     // pyproject.toml's `license-files` can only name what is in the checkout.
     let notices = tempfile::TempPath::try_from_path(checkout.root.join("LICENSE-THIRD-PARTY"))?;
     fs::write(&notices, dist::notices(checkout)?)?;
-    let (place, options): (_, &[&str]) = match profile {
-        Profile::Release => (checkout.target.clone(), &[]),
+    let (place, options, limit_mb): (_, &[&str], _) = match profile {
+        Profile::Release => (checkout.target.clone(), &[], dist::LIMIT_MB),
         _ => (
             checkout.target.join("debug"),
             &["--strip=false", "--compression-method=stored"],
+            f64::INFINITY,
         ),
     };
     cargo::driver(checkout, maturin)
@@ -39,13 +40,6 @@ pub fn make(checkout: &Checkout, profile: Profile) -> Result<PathBuf> {
         .arg(&place)
         .run()?;
     let wheel = place.join(NAME);
-    let size = fs::metadata(&wheel).with_context(|| format!("maturin did not make {wheel:?}"))?;
-    let megabytes = size.len() as f64 / 1e6;
-    ensure!(
-        profile != Profile::Release || megabytes < dist::LIMIT_MB,
-        "{wheel:?} takes {megabytes:.1} MB, and must stay under {} MB; shrink the binary",
-        dist::LIMIT_MB
-    );
-    eprintln!("xtask: {NAME} takes {megabytes:.1} MB");
+    dist::check_size(&wheel, limit_mb)?;
     Ok(wheel)
 }

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, bail};
 use nix::fcntl::{FcntlArg, FdFlag, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use tracer_common::sidecar::CHANNEL_VARIABLE;
-use tracer_process::job::{Invitation, setting};
+use tracer_process::job::setting;
 use tracer_process::payload::Payload;
 
 use super::channel::Channel;
@@ -65,20 +65,8 @@ pub fn prepare(command: &mut Command, library: &Payload, preloads: bool) -> Resu
     Ok(channel)
 }
 
-/// `start` gets the channel before the job does.
-pub fn offer<T>(
-    invitation: &Invitation,
-    library: &Payload,
-    start: impl FnOnce(Channel) -> T,
-) -> Result<T> {
-    let (channel, files) = make(library)?;
-    let started = start(channel);
-    invitation.ask_to_load(library, files.each_ref().map(File::as_raw_fd))?;
-    Ok(started)
-}
-
 /// Our end of the channel, and for the job the library and its own end.
-fn make(library: &Payload) -> Result<(Channel, [File; 2])> {
+pub fn make(library: &Payload) -> Result<(Channel, [File; 2])> {
     let make = || -> Result<_> {
         let (mut image, shared) = (memfd("systrace-so")?, memfd("systrace-io")?);
         image.write_all(library.image)?;

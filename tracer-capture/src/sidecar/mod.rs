@@ -200,7 +200,10 @@ impl Sidecar {
     pub fn inject_into(job: &Job, orders: Orders, detail: &Detail) -> Result<Self> {
         let new = |channel| Self::new(channel, orders, detail, job.invitation.is_some());
         if let Some(invitation) = &job.invitation {
-            return launch::offer(invitation, &SIDECAR, new)?.await_arrival(job, || {
+            let (channel, files) = launch::make(&SIDECAR)?;
+            let sidecar = new(channel);
+            invitation.ask_to_load(&SIDECAR, files)?;
+            return sidecar.await_arrival(job, || {
                 ensure!(
                     !invitation.is_withdrawn(),
                     "the job ended the capture first"

@@ -53,9 +53,10 @@ impl Invitation {
     }
 
     /// Returns at once.
-    pub fn ask_to_load(&self, payload: &Payload, library_and_channel: [RawFd; 2]) -> Result<()> {
+    pub fn ask_to_load(&self, payload: &Payload, library_and_channel: [File; 2]) -> Result<()> {
+        let files = library_and_channel.each_ref().map(File::as_raw_fd);
         let text = format!("load {} {}", payload.soname, payload.path(""));
-        self.send(&text, &[ControlMessage::ScmRights(&library_and_channel)])
+        self.send(&text, &[ControlMessage::ScmRights(&files)])
             .context("cannot pass the sidecar to the job")
     }
 
